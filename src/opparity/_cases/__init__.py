@@ -1,0 +1,1 @@
+"""One call as plain data, and how such calls are drawn and built."""

@@ -1,0 +1,1 @@
+"""What must hold for a case, and the runner that finds out."""

@@ -1,0 +1,37 @@
+"""Errors that reach the user, and the wording they share."""
+
+import difflib
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import TypeVar
+
+Member = TypeVar("Member", bound=StrEnum)
+
+
+class UsageError(ValueError):
+    """The request cannot be run as given. The message names the cause."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> UsageError:
+    """An error for a mistyped name, with the nearest known ones."""
+    names = list(known)
+    spellings: dict[str, str] = {full.rpartition(".")[2].lower(): full for full in names}
+    spellings |= {full.lower(): full for full in names}
+    close = difflib.get_close_matches(str(name).lower(), spellings, n=3, cutoff=0.65)
+    near = list(dict.fromkeys(spellings[spelling] for spelling in close))
+    advice = f"Did you mean {' or '.join(near)}?" if near else ""
+    choices = hint or (f"Choose from: {', '.join(names)}." if names else "There are none.")
+    return UsageError(" ".join(filter(None, [f"Unknown {kind} {name!r}.", advice, choices])))
+
+
+def member(enumeration: type[Member], name: object, kind: str) -> Member:
+    try:
+        return enumeration(str(name).strip().lower())
+    except ValueError:
+        raise unknown(kind, name, [item.value for item in enumeration]) from None
+
+
+def summary(error: BaseException, limit: int = 240) -> str:
+    """The type and first line of an exception."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:limit]}" if lines else type(error).__name__

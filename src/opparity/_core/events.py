@@ -1,0 +1,40 @@
+"""What the engine tells its subscribers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from opparity._core.result import Finding
+from opparity._core.vocabulary import Status
+
+
+@dataclass(frozen=True)
+class Planned:
+    """More cases were added to the plan."""
+
+    cases: int
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A batch is done. `drawn` includes the draws that the reference rejected, which are not cases."""
+
+    name: str
+    drawn: int
+
+
+@dataclass(frozen=True)
+class Explaining:
+    name: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Everything about one operator or subject is done."""
+
+    name: str
+    counts: Mapping[Status, int]
+    findings: tuple[Finding, ...]
+
+
+Event = Planned | Judged | Explaining | Finished
+Subscriber = Callable[[Event], None]

@@ -1,0 +1,80 @@
+"""What a run hands back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opparity._core.vocabulary import Check, Severity, Status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause of failure, shown by its smallest known case."""
+
+    id: str
+    op: str
+    target: str
+    device: str
+    dtype: str
+    check: Check
+    status: Status
+    severity: Severity
+    message: str
+    trigger: str
+    repro: Path
+    repro_confirmed: bool
+    """Whether the script was run and failed for the reported reason."""
+    call: str
+    """The smallest failing call, for reading."""
+    cases: int
+    """How many failing cases are put down to this cause."""
+
+    def __str__(self) -> str:
+        repro = str(self.repro) if self.repro_confirmed else f"{self.repro} (not confirmed: see its first lines)"
+        rows = {"call": self.call, "trigger": self.trigger, "repro": repro}
+        cases = f"{self.cases} case{'s' * (self.cases != 1)}"
+        heading = f"{self.severity.upper()} {self.op} on {self.target}, {self.device}: {self.check}, {cases} [{self.id}]"
+        return "\n".join([heading, f"  {self.message}", *(f"  {name:8}{text}" for name, text in rows.items())])
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    """The verdict of a run. Truthy only when it passed."""
+
+    status: Status
+    findings: tuple[Finding, ...]
+    counts: Mapping[Status, int]
+    """Cases by status. Every status is present."""
+    signatures: int = 0
+    notes: tuple[str, ...] = ()
+    """Why cases went unjudged, where a weaker judge was used, and the precision settings in force."""
+    resolution: Mapping[str, float] = field(default_factory=dict)
+    """By dtype, the smallest relative error that would have been caught at a typical output element."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.PASS
+
+    @property
+    def cases(self) -> int:
+        return sum(self.counts.values())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return "\n\n".join([*map(str, self.findings), closing_lines(self)])
+
+    __repr__ = __str__
+
+
+def closing_lines(result: Result) -> str:
+    """The notes and the verdict, without the findings."""
+    lines = [f"note: {note}" for note in result.notes]
+    if result.ok and result.resolution:
+        errors = ", ".join(f"{error:.1g} in {dtype}" for dtype, error in result.resolution.items())
+        lines.append(f"would have caught a relative error of {errors}")
+    counts = ", ".join(f"{count} {status}" for status, count in result.counts.items() if count) or "none run"
+    findings = f"{len(result.findings)} finding{'s' * (len(result.findings) != 1)}"
+    lines.append(f"{result.status.upper()}: {findings} in {result.cases} case{'s' * (result.cases != 1)} ({counts})")
+    return "\n".join(lines)

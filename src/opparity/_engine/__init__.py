@@ -1,0 +1,1 @@
+"""Plans the cases, runs them here or in workers, and emits events."""

@@ -1,0 +1,1 @@
+"""Bug or rounding: the oracle, the envelope and the verdict."""

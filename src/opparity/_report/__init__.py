@@ -1,0 +1,1 @@
+"""Subscribers that turn events into text."""

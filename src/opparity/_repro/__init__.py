@@ -1,0 +1,1 @@
+"""Writes and runs the script that shows a finding."""
