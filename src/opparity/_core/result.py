@@ -33,7 +33,9 @@ class Finding:
         repro = str(self.repro) if self.repro_confirmed else f"{self.repro} (not confirmed: see its first lines)"
         rows = {"call": self.call, "trigger": self.trigger, "repro": repro}
         cases = f"{self.cases} case{'s' * (self.cases != 1)}"
-        heading = f"{self.severity.upper()} {self.op} on {self.target}, {self.device}: {self.check}, {cases} [{self.id}]"
+        heading = (
+            f"{self.severity.upper()} {self.op} on {self.target}, {self.device}: {self.check}, {cases} [{self.id}]"
+        )
         return "\n".join([heading, f"  {self.message}", *(f"  {name:8}{text}" for name, text in rows.items())])
 
 

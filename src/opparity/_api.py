@@ -1,0 +1,108 @@
+"""The Python front: checks that run in the calling process."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from opparity._cases.case import leaves
+from opparity._catalog import lookup
+from opparity._checks import subject as subjects
+from opparity._checks.subject import Subject
+from opparity._core.result import Result
+from opparity._core.settings import Keywords, Settings, settings_from
+from opparity._engine import plan, schedule
+from opparity._engine.bench import Bench
+from opparity._engine.campaign import Shared
+from opparity._engine.findings import ReproFolder
+from opparity._engine.lanes import LocalLane
+from opparity._engine.sources import Source
+
+Function = Callable[..., Any]
+
+
+def check(
+    subject: Function,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    reference: Function | None = None,
+    checks: Iterable[str] | None = None,
+    **settings: Unpack[Keywords],
+) -> Result:
+    """Run a function or module on the target with these inputs, and judge it against `reference`.
+
+    The reference is by default the subject itself in eager. Unless `checks` says otherwise, the same
+    values are also tried in other layouts and with gradients. The caller's tensors, module and
+    random state come back untouched.
+    """
+    if settings.get("device") is None:
+        tensors = [*leaves((inputs, kwargs), torch.Tensor), *subjects.state_of(subject).values()]
+        settings["device"] = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
+    chosen = settings_from(settings, checks=checks)
+    return _run(subjects.for_inputs(subject, inputs, {} if kwargs is None else kwargs, reference, chosen.seed), chosen)
+
+
+def check_op(
+    op: str | Function,
+    impl: Function | None = None,
+    *,
+    reference: Function | None = None,
+    checks: Iterable[str] | None = None,
+    dtypes: Iterable[torch.dtype | str] | None = None,
+    cases: int | None = None,
+    only: Callable[..., bool] | None = None,
+    **settings: Unpack[Keywords],
+) -> Result:
+    """Check a catalog operator, or your own `impl` of it, on generated inputs.
+
+    `impl` is called as `op` would be: required arguments by position, optional ones by keyword or
+    left out. `only` gets the same arguments and returns whether `impl` promises to handle them.
+    """
+    chosen = settings_from(settings, checks=checks, dtypes=dtypes, cases=cases)
+    plan.dtypes_named(chosen.dtypes or ())
+    return _run(subjects.for_op(lookup.find(op), impl, reference, only), chosen)
+
+
+def assert_parity(
+    subject: Function,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    reference: Function | None = None,
+    checks: Iterable[str] | None = None,
+    **settings: Unpack[Keywords],
+) -> Result:
+    """`check`, raising AssertionError unless it passes."""
+    __tracebackhide__ = True
+    result = check(subject, *inputs, kwargs=kwargs, reference=reference, checks=checks, **settings)
+    if not result.ok:
+        raise AssertionError(f"\n{result}")
+    return result
+
+
+def _run(subject: Subject, settings: Settings) -> Result:
+    with _random_state_kept(settings.device), _on_the_cpu():
+        bench = Bench(settings)
+        shared = Shared(bench, ReproFolder(), lambda event: None)
+        return schedule.run([Source(live=subject)], shared, [LocalLane(bench)], threaded=False)
+
+
+def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """References and the judge make their tensors on the CPU, whatever the caller's default device is."""
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
+@contextlib.contextmanager
+def _random_state_kept(device: str) -> Iterator[None]:
+    module = getattr(torch, device.partition(":")[0], None) if device != "cpu" else None
+    has_state = hasattr(module, "get_rng_state") and hasattr(module, "set_rng_state") and module.is_available()  # type: ignore[union-attr]
+    devices = range(module.device_count()) if has_state else ()  # type: ignore[union-attr]
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices, device_type=device.partition(":")[0] if has_state else "cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,238 @@
+"""A case: one call, as frozen data that workers, the shrinker and repros all share."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from opparity._cases import layouts
+
+Form = Literal["function", "method", "inplace", "out"]
+Producer = Literal["neg", "clone"]
+BackwardMode = Literal["plain", "twice", "second", "checkpoint", "reentrant"]
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What an operator asks of one tensor. Every axis that it leaves open is explored."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    strict: bool = False
+    """Values outside the bounds make the call invalid. Otherwise the bounds only say where results are real."""
+    finite: bool = False
+    mild: bool = False
+    """Only values of ordinary size."""
+    nonzero: bool = False
+    structure: str | None = None
+    """A property of the whole tensor, by its name in `structures`."""
+    also: tuple[float, ...] = ()
+    """Values with a meaning of their own, such as an ignored label."""
+    grad: bool = True
+    written: bool = False
+    """The operator writes to it, so its elements must not overlap."""
+    contiguous: bool = False
+
+
+@dataclass(frozen=True)
+class Drawn:
+    recipe: str = "normal"
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One tensor argument. `values` is a recipe, or the exact bytes of the elements in row-major order."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    values: Drawn | bytes = field(default=Drawn(), repr=False)
+    domain: Domain = field(default=Domain(), repr=False)
+    layout: str = "contiguous"
+    given: layouts.Geometry | None = None
+    """The strides and offset of a user's tensor. A named layout derives them from the shape."""
+    requires_grad: bool = False
+    storage: int | None = None
+    """Tensors with the same number share memory."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def inexact(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def geometry(self) -> layouts.Geometry:
+        return self.given or layouts.geometry(self.layout, self.shape)
+
+    def laid_out(self, layout: str) -> "Tensor":
+        """In the named layout, or contiguous where that layout does not apply."""
+        return replace(self, layout=layout if layouts.applies(layout, self.shape) else "contiguous", given=None)
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An argument that is not data, by its index in the subject's objects."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """A named tuple, dataclass or custom mapping. `kind` is its class."""
+
+    kind: Opaque
+    fields: dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Var:
+    """In a program, the n-th value: first the case's arguments, then the result of each step."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    returns: tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class Construction:
+    """How a catalog module is made."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    training: bool = True
+
+
+@dataclass(frozen=True)
+class Backward:
+    cotangent: str = "contiguous"
+    """The layout of the incoming gradient."""
+    mode: BackwardMode = "plain"
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Tensor] = field(default_factory=dict)
+    """A module's parameters and buffers."""
+    construction: Construction | None = None
+    program: Program | None = None
+    form: Form = "function"
+    out_layout: str = "contiguous"
+    producer: Producer | None = None
+    """`neg` computes the first tensor inside the graph; `clone` copies those that need a gradient."""
+    backward: Backward | None = None
+    invalid: str | None = None
+    """How the call was made invalid, if it was."""
+    placement: dict[str, str] = field(default_factory=dict)
+    """How a sharded target spreads each tensor, in the target's own words. One that is not named is replicated."""
+    seed: int = 0
+    """Seeds the cotangents, the judge's jitter and the subject's own random numbers."""
+    measure: bool = field(default=False, compare=False, repr=False)
+    """Work out the envelope even if the case passes without it, to say what a pass is worth."""
+    choices: tuple[tuple[str, int], ...] = field(default=(), compare=False, repr=False)
+    """The generator's decisions. Replaying smaller ones gives a simpler call that is still valid."""
+
+    @cached_property
+    def arguments(self) -> dict[str, Tensor]:
+        """The tensors that are passed in, by a name that is a Python identifier."""
+        named = {key: list(_tensors_in(value)) for key, value in self.kwargs.items()}
+        letters = (name for name in _letters() if name not in self.kwargs)
+        tensors = {next(letters): tensor for tensor in _tensors_in(self.args)}
+        for key, found in named.items():
+            usable = len(found) == 1 and key.isidentifier() and key not in _RESERVED
+            tensors |= {key if usable else next(letters): tensor for tensor in found}
+        return tensors
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The arguments, then the state."""
+        return self.arguments | {f"self.{name}": tensor for name, tensor in self.state.items()}
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype that the case is filed under: the first floating one, else the first."""
+        tensors = sorted(self.tensors.values(), key=lambda tensor: not tensor.inexact)
+        return tensors[0].dtype if tensors else self.kwargs.get("dtype")
+
+    @property
+    def strided(self) -> bool:
+        """Whether opparity chose a layout other than contiguous."""
+        chosen = (tensor.layout for tensor in self.tensors.values() if tensor.given is None)
+        return any(layout != "contiguous" for layout in (*chosen, self.out_layout))
+
+    @cached_property
+    def signature(self) -> str:
+        """Everything but the values. Cases with one signature can share a compiled graph."""
+        return repr(replace(self, seed=0, backward=self.backward and Backward(mode=self.backward.mode)))
+
+    def map(self, change: Callable[[str, Tensor], Tensor]) -> "Case":
+        """The case with `change(name, tensor)` in place of each tensor."""
+        names = iter(self.tensors)
+        args, kwargs, state = substitute((self.args, self.kwargs, self.state), Tensor, lambda t: change(next(names), t))
+        return replace(self, args=args, kwargs=kwargs, state=state)
+
+    def with_tensor(self, name: str, tensor: Tensor) -> "Case":
+        """The case with one tensor changed, along with its twins when it is passed more than once."""
+        old = self.tensors[name]
+        return self.map(lambda key, t: tensor if key == name or (t.storage is not None and t == old) else t)
+
+
+def substitute(value: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+    """A copy of nested arguments with `change(leaf)` for every leaf of `kind`."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (tuple, list):
+        return type(value)(substitute(item, kind, change) for item in value)
+    if type(value) is dict:
+        return {key: substitute(item, kind, change) for key, item in value.items()}
+    if isinstance(value, Record):
+        return Record(value.kind, substitute(value.fields, kind, change))
+    return value
+
+
+def leaves(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    found: list[Any] = []
+    substitute(value, kind, found.append)
+    return found
+
+
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return "" if dtype is None else str(dtype).removeprefix("torch.")
+
+
+_RESERVED = {"fn", "run", "result", "got", "expected", "allowed", "subject", "torch", "module", "load", "lambda"}
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return leaves(value, Tensor)
+
+
+def _letters() -> Iterator[str]:
+    yield from "xyz"
+    number = 4
+    while True:
+        yield f"x{number}"
+        number += 1

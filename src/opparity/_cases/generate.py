@@ -1,0 +1,251 @@
+"""From an operator's generator to cases. A case follows from the seed, the operator and its key alone."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from opparity._cases import layouts, recipes
+from opparity._cases.case import Backward, BackwardMode, Case, Drawn, Form, Tensor
+from opparity._cases.choosers import Chooser, new_coverage
+from opparity._cases.draw import Arguments, Draw
+from opparity._cases.invalid import spoil
+
+BALANCED = 400
+"""Signatures that are chosen for coverage of pairs. Later ones are independent draws."""
+MOST_ELEMENTS = 300_000
+
+_USUAL = (2, 3, 4, 5, 6, 3, 2, 1)
+_VECTOR = (7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 35)
+
+
+class _Profile(NamedTuple):
+    weight: float
+    usual: Sequence[int]
+    stretched: Sequence[int] = ()
+    """The lengths that one axis may take instead."""
+
+
+_PROFILES = {
+    "small": _Profile(5, _USUAL),
+    "vector": _Profile(5, _USUAL, _VECTOR),
+    "ones": _Profile(2, (1, 1, 2, 5)),
+    "empty": _Profile(1, _USUAL, (0,)),
+    "wide": _Profile(2, (*_VECTOR[:6], 1, 2, 3, 4), _VECTOR),
+    "tile": _Profile(2.5, _USUAL, (63, 64, 65, 67, 100, 127, 128, 129, 255, 257, 513, 1025, 2051)),
+    "long": _Profile(0.7, (1, 2, 3), (4097, 4103, 8193, 8219)),
+    "longest": _Profile(0.25, (1, 1, 2), (65_537, 70_001)),
+}
+_DTYPE_WEIGHTS = {torch.float32: 14, torch.float16: 4, torch.bfloat16: 4, torch.float64: 4, torch.int64: 3}
+_LAYOUT_WEIGHTS = {"contiguous": 2, "transposed": 2.5, "channels_last": 2, "splat": 0.5}
+
+
+class Key(NamedTuple):
+    signature: int
+    draw: int
+
+
+@dataclass(frozen=True)
+class Space:
+    """The axes that a run explores, given its checks and its target."""
+
+    dtypes: tuple[torch.dtype, ...]
+    forms: tuple[Form, ...] = ("function",)
+    plain: bool = True
+    """Whether contiguous calls without a gradient are wanted."""
+    layouts: bool = True
+    modes: tuple[BackwardMode, ...] = ("plain",)
+    """Empty when gradients are not checked."""
+    invalid: float = 0
+    """The share of signatures that are made invalid."""
+    producers: bool = False
+
+
+class Generator:
+    def __init__(
+        self,
+        name: str,
+        arguments: Callable[[Draw], Arguments],
+        space: Space,
+        seed: int,
+        place: Callable[[Chooser, Case], Case] | None = None,
+    ) -> None:
+        """`place` adds a target's own axis."""
+        self._name, self._arguments, self._space, self._seed, self._place = name, arguments, space, seed, place
+        self._coverage = new_coverage()
+        self._balanced: list[Case] = []
+        self._script = self._scripted()
+        self._latest: tuple[int, Case] | None = None
+
+    def case(self, key: Key) -> Case:
+        return self._revalue(self._signature(key.signature), key)
+
+    def replay(self, choices: Mapping[str, int]) -> Case:
+        """The call that these decisions give, with normal values."""
+        return self._decide(Chooser(choices))
+
+    def simplest(self, dtype: int, variant: int) -> Case:
+        """A small call with ordinary values. Variant 0 has no optional argument."""
+        choices = {"dtype": dtype, "profile": 0}
+        if variant:
+            return self._decide(Chooser(choices, random.Random(variant)))
+        sizes = [key for key, _ in self.replay(choices).choices if key.startswith("size")]
+        return self.replay(choices | dict.fromkeys(sizes, 3))
+
+    def _signature(self, index: int) -> Case:
+        while len(self._balanced) <= index < BALANCED:
+            self._balanced.append(self._invent(len(self._balanced)))
+        if index < BALANCED:
+            return self._balanced[index]
+        if self._latest is None or self._latest[0] != index:
+            self._latest = index, self._invent(index)
+        return self._latest[1]
+
+    def _scripted(self) -> list[dict[str, int]]:
+        """Calls in which only the dtype, the size and the values are unusual.
+
+        A fault that needs a rare dtype and a rare size is hidden by any third oddity, so these are not left to chance.
+        """
+        profile = list(_PROFILES).index
+        plain = dict.fromkeys(("keywords", "form", "strided", "grad", "producer", "invalid", "broadcast", "chance"), 0)
+        dtypes = range(len(self._space.dtypes))
+        script = [{"dtype": dtype, "profile": profile("vector"), "values": 0} for dtype in dtypes]
+        script += [{"dtype": dtype, "profile": profile("longest"), "rank1": 0, "values": 1} for dtype in dtypes]
+        script += [
+            {"dtype": dtype, "profile": profile("vector"), "values": n} for dtype in dtypes[:5] for n in range(1, 6)
+        ]
+        script += [{"dtype": dtype, "profile": profile("empty")} for dtype in dtypes]
+        return [plain | entry for entry in script]
+
+    def _invent(self, index: int) -> Case:
+        rng = random.Random(f"{self._seed}/{self._name}/{index}")
+        turn, remainder = divmod(index, 5)
+        fixed = self._script[turn] if remainder == 0 and turn < len(self._script) else {}
+        chooser = Chooser(fixed, rng, self._coverage if index < BALANCED else None)
+        case = self._decide(chooser)
+        chooser.commit()
+        profile = list(_PROFILES.values())[chooser.made["profile"]]
+        return self._fit(self._stretch(case, profile.stretched, rng) if profile.stretched else case, rng)
+
+    def _stretch(self, case: Case, lengths: Sequence[int], rng: random.Random) -> Case:
+        """Give one axis an unusual length. The decisions that depend on it are made afresh."""
+        choices = {key: value for key, value in case.choices if not key.startswith("integer")}
+        sizes = [key for key in choices if key.startswith("size")]
+        length = rng.choice(lengths)
+        for key in rng.sample(sizes, len(sizes)):
+            case = self._decide(Chooser(choices | {key: length}, rng))
+            if dict(case.choices).get(key) == length:
+                break
+        return case
+
+    def _fit(self, case: Case, rng: random.Random) -> Case:
+        """Halve axes, the longest last, until the tensors are of a reasonable size."""
+        choices = dict(case.choices)
+        while sum(tensor.numel for tensor in case.tensors.values()) > MOST_ELEMENTS:
+            sizes = sorted(
+                (key for key in choices if key.startswith("size") and choices[key] > 1), key=choices.__getitem__
+            )
+            if not sizes:
+                break
+            choices[rng.choice(sizes[:-1] or sizes)] //= 2
+            case = self.replay(choices)
+        return case
+
+    def _decide(self, chooser: Chooser) -> Case:
+        space = self._space
+        dtype = space.dtypes[chooser.pick("dtype", [_DTYPE_WEIGHTS.get(dtype, 1) for dtype in space.dtypes])]
+        profiles = list(_PROFILES.values())
+        profile = profiles[chooser.pick("profile", [profile.weight for profile in profiles])]
+        chooser.pick("values", [1] * (len(recipes.HOSTILE) // 3))
+        made = self._arguments(Draw(chooser, dtype, space.dtypes, profile.usual))
+        case = Case(self._name, made.args, made.kwargs, made.state, made.construction, made.program)
+        if space.invalid == 1 or (space.invalid and chooser.pick("invalid", (1 - space.invalid, space.invalid))):
+            return replace(case, invalid="", choices=tuple(chooser.made.items()))
+        case = self._with_layouts(self._with_form(self._with_gradient(case, chooser), chooser), chooser)
+        if space.producers and _can_be_produced(case) and chooser.pick("producer", (4, 1)):
+            case = replace(case, producer="neg")
+        if self._place:
+            case = self._place(chooser, case)
+        return replace(case, choices=tuple(chooser.made.items()))
+
+    def _with_gradient(self, case: Case, chooser: Chooser) -> Case:
+        space = self._space
+        names = [name for name, t in case.tensors.items() if t.inexact and t.domain.grad and not t.domain.written]
+        optional = space.plain or space.layouts
+        if not (names and space.modes) or (optional and not chooser.pick("grad", (3, 2))):
+            return case
+        if len(names) > 1 and chooser.pick("subset", (1, 1)):
+            names = [name for name in names if not chooser.pick(f"frozen:{name}", (1, 1))] or names[-1:]
+        for name in names:
+            case = case.with_tensor(name, replace(case.tensors[name], requires_grad=True))
+        cotangents = ("contiguous", "transposed", "splat", "stepped", "channels_last", "expanded", "offset")
+        cotangent = cotangents[chooser.pick("cotangent", (5, 3, 1, 1, 1, 1, 1))]
+        mode = space.modes[chooser.pick("mode", [{"plain": 10, "second": 2}.get(mode, 0.7) for mode in space.modes])]
+        return replace(case, backward=Backward(cotangent, mode))
+
+    def _with_form(self, case: Case, chooser: Chooser) -> Case:
+        forms = [form for form in self._space.forms if form != "out" or case.backward is None]
+        weights = [{"function": 7, "out": 2.5}.get(form, 1) for form in forms]
+        return replace(case, form=forms[chooser.pick("form", weights)])
+
+    def _with_layouts(self, case: Case, chooser: Chooser) -> Case:
+        space = self._space
+        optional = space.plain or case.backward is not None
+        if not space.layouts or (optional and not chooser.pick("strided", (1, 1))):
+            return case
+        for name, tensor in case.tensors.items():
+            if not tensor.domain.contiguous:
+                written = tensor.domain.written or (case.form == "inplace" and name == "x")
+                overlap = not (written or tensor.domain.structure)
+                case = case.with_tensor(name, case.tensors[name].laid_out(_layout(chooser, name, tensor, overlap)))
+        if case.form == "out":
+            options = [name for name in layouts.NAMES if name not in layouts.OVERLAPPING]
+            case = replace(case, out_layout=options[chooser.pick("layout:out", [1] * len(options))])
+        return case
+
+    def _revalue(self, case: Case, key: Key) -> Case:
+        """The first draw of a signature has ordinary values. The others walk through the hostile recipes."""
+        rng = random.Random(f"{self._seed}/{self._name}/{key.signature}/{key.draw}")
+        if key.draw == 0 or case.invalid is not None:
+            recipe = rng.choice(recipes.ORDINARY)
+        else:
+            recipe = recipes.HOSTILE[(dict(case.choices)["values"] * 3 + key.draw - 1) % len(recipes.HOSTILE)]
+        free = [name for name, tensor in case.arguments.items() if isinstance(tensor.values, Drawn)]
+        hostile = free if len(free) < 2 or rng.random() < 0.4 else [rng.choice(free)]
+        others = rng.choice(
+            ("normal", "normal", "normal", "positive", rng.choice(recipes.HOSTILE) if key.draw else "wide")
+        )
+        valued = {name: Drawn(recipe if name in hostile else others, rng.getrandbits(31)) for name in free}
+        # Exporters bake a module's state into the graph, so all draws of a signature share it.
+        state = [name for name, t in case.tensors.items() if name not in case.arguments and isinstance(t.values, Drawn)]
+        valued |= {name: Drawn("normal", self._seed + 1000 * key.signature + n) for n, name in enumerate(state)}
+        measure = key.draw == 0 and key.signature in range(0, 20, 5)
+        case = replace(with_recipes(case, valued), seed=rng.getrandbits(31), measure=measure)
+        return case if case.invalid is None else spoil(case, rng)
+
+
+def with_recipes(case: Case, drawn: Mapping[str, Drawn]) -> Case:
+    """The case with new recipes. A tensor that is passed twice keeps one set of values."""
+    shared = {case.tensors[name].storage: value for name, value in drawn.items()}
+
+    def revalue(name: str, tensor: Tensor) -> Tensor:
+        if name not in drawn:
+            return tensor
+        return replace(tensor, values=drawn[name] if tensor.storage is None else shared[tensor.storage])
+
+    return case.map(revalue)
+
+
+def _layout(chooser: Chooser, name: str, tensor: Tensor, overlap: bool) -> str:
+    # Options that do not apply keep their place, so that a recorded choice means the same at any rank.
+    usable = [layouts.applies(n, tensor.shape) and (overlap or n not in layouts.OVERLAPPING) for n in layouts.NAMES]
+    weights = [_LAYOUT_WEIGHTS.get(layout, 1) * ok for layout, ok in zip(layouts.NAMES, usable, strict=True)]
+    index = chooser.pick(f"layout:{name}", weights)
+    return layouts.NAMES[index] if usable[index] else "contiguous"
+
+
+def _can_be_produced(case: Case) -> bool:
+    first = next(iter(case.arguments.values()), None)
+    return first is not None and first.dtype != torch.bool and first.storage is None and not first.domain.written

@@ -1,0 +1,125 @@
+"""From a tensor's description to its elements, and back."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from opparity._cases import recipes
+from opparity._cases.case import Domain, Drawn, Tensor
+from opparity._cases.recipes import Dice
+from opparity._cases.structures import STRUCTURES
+
+_LEAVE_SOFT_BOUNDS = recipes.NON_FINITE | {"ties", "zeros", "near_one", "limits"}
+
+
+def values_of(tensor: Tensor) -> torch.Tensor:
+    """The elements as an operator sees them, in a new contiguous CPU tensor."""
+    if tensor.numel == 0:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if isinstance(tensor.values, bytes):
+        values = torch.frombuffer(bytearray(tensor.values), dtype=tensor.dtype).view(tensor.shape)
+    else:
+        values = _draw(tensor, tensor.values).to(tensor.dtype)
+    strides = tensor.geometry.strides
+    if 0 in strides:
+        values = values[tuple(slice(1 if stride == 0 else None) for stride in strides)].expand(tensor.shape)
+    return values.contiguous()
+
+
+def with_values(tensor: Tensor, values: torch.Tensor) -> Tensor:
+    """The description with these exact elements, in their shape and dtype."""
+    flat = torch.empty(values.numel(), dtype=values.dtype, device="cpu")
+    flat.view(values.shape).copy_(values.detach().cpu())
+    exact = replace(
+        tensor, shape=tuple(values.shape), dtype=values.dtype, values=flat.view(torch.uint8).numpy().tobytes()
+    )
+    return exact if exact.shape == tensor.shape else exact.laid_out("contiguous" if tensor.given else tensor.layout)
+
+
+def allows(domain: Domain, values: torch.Tensor) -> bool:
+    """Whether a generator could have promised these values to the operator."""
+    numbers = values.abs() if values.is_complex() else values.double()
+    inside = (numbers >= domain.low) & (numbers <= domain.high)
+    for value in domain.also:
+        inside |= numbers == value
+    return not (
+        domain.structure is not None
+        or (domain.strict and not inside.all())
+        or (domain.nonzero and (numbers == 0).any())
+        or (domain.finite and not numbers.isfinite().all())
+    )
+
+
+def _draw(tensor: Tensor, drawn: Drawn) -> torch.Tensor:
+    domain, recipe = tensor.domain, drawn.recipe
+    dice = Dice(tensor.shape, torch.Generator().manual_seed(drawn.seed))
+    # PyTorch does not define complex results near overflow or at infinity.
+    mild = domain.mild or tensor.dtype.is_complex or domain.structure not in (None, "sorted")
+    if (mild and recipe in recipes.EXTREME) or ((domain.finite or domain.strict) and recipe in recipes.NON_FINITE):
+        recipe = "normal"
+    if tensor.dtype == torch.bool:
+        values = recipes.booleans(recipe, dice) | domain.nonzero
+    elif tensor.inexact:
+        values = _floating(recipe, dice, tensor.dtype, domain)
+    else:
+        values = _integral(recipe, dice, tensor.dtype, domain)
+    if domain.structure:
+        values = STRUCTURES[domain.structure](values, dice, domain)
+    if domain.also and (recipe != "normal" or dice.one(2)):
+        special = dice.among(*domain.also, dtype=values.dtype)
+        values = special if recipe in ("constant", "masked") else dice.sprinkle(values, special)
+    return values
+
+
+def _floating(recipe: str, dice: Dice, dtype: torch.dtype, domain: Domain) -> torch.Tensor:
+    info = recipes.range_of(dtype)
+    values = recipes.FLOATING[recipe](dice, info)
+    if dtype.is_complex:
+        return torch.complex(values + ((values == 0) & domain.nonzero), recipes.FLOATING[recipe](dice, info))
+    if domain.strict or recipe not in _LEAVE_SOFT_BOUNDS:
+        values = _fold(values, domain.low, domain.high)
+    return values.masked_fill(values.to(dtype) == 0, min(domain.high, 1)) if domain.nonzero else values
+
+
+def _fold(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    """Bring strays inside the bounds. Huge values end near a bound, where the trouble is."""
+    if low == -math.inf and high == math.inf:
+        return values
+    if high == math.inf:
+        folded = low + values.abs()
+    elif low == -math.inf:
+        folded = high - values.abs()
+    else:
+        folded = low + (high - low) * (0.5 + 0.5 * values / (1 + values.abs()))
+    return torch.where((values >= low) & (values <= high), values, folded)
+
+
+def _integral(recipe: str, dice: Dice, dtype: torch.dtype, domain: Domain) -> torch.Tensor:
+    info = torch.iinfo(dtype)
+    bounded = domain.strict or recipe not in _LEAVE_SOFT_BOUNDS
+    low = max(math.ceil(domain.low), info.min) if bounded and domain.low > -math.inf else info.min
+    high = min(math.floor(domain.high), info.max) if bounded and domain.high < math.inf else info.max
+    high = min(high, 2**63 - 1)
+    is_index = domain.strict and domain.high < math.inf
+    values = recipes.integers(
+        "spread" if is_index and recipe in recipes.ORDINARY else recipe, dice, low, max(low, high)
+    )
+    return values.masked_fill(values == 0, 1) if domain.nonzero else values
+
+
+def extreme(values: torch.Tensor) -> bool:
+    """Whether any element is non-finite, or far larger or smaller than what models usually hold."""
+    if values.dtype == torch.bool or values.numel() == 0:
+        return False
+    if not (values.is_floating_point() or values.is_complex()):
+        info, numbers = torch.iinfo(values.dtype), values.double()
+        at_limit = (numbers == info.max) | ((numbers == info.min) & values.dtype.is_signed)
+        return bool((at_limit | (numbers.abs() > 2**24)).any())
+    low, high = ordinary_range(values.dtype)
+    size = values.to(torch.complex128 if values.is_complex() else torch.float64).abs()
+    return not bool(((size <= high) & ((size >= low) | (size == 0))).all())
+
+
+def ordinary_range(dtype: torch.dtype) -> tuple[float, float]:
+    return 1e-12, min(1e6, torch.finfo(dtype).max / 4)

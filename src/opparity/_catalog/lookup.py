@@ -1,0 +1,75 @@
+"""Finding operators by name, callable, glob or family."""
+
+import fnmatch
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from opparity._catalog import families
+from opparity._catalog.op import REGISTRY, Op, canonical_name, resolve
+from opparity._core.errors import UsageError, unknown
+
+_LIST_HINT = "`opparity ops` lists them all."
+
+
+@functools.cache
+def _load_families() -> None:
+    for module in pkgutil.iter_modules(families.__path__):
+        importlib.import_module(f"{families.__name__}.{module.name}")
+
+
+def native() -> dict[str, Op]:
+    _load_families()
+    return REGISTRY
+
+
+def everything() -> dict[str, Op]:
+    return dict(sorted(native().items()))
+
+
+def find(op: str | Callable[..., Any]) -> Op:
+    if not isinstance(op, str):
+        return _by_callable(op)
+    name = canonical_name(op)
+    entry = native().get(name) or everything().get(name)
+    if entry is None:
+        raise unknown("operator", op, everything(), _LIST_HINT)
+    return entry
+
+
+def select(pattern: str) -> list[Op]:
+    """The operators that a name, a glob or an `@family` stands for."""
+    if pattern.startswith("@"):
+        family = pattern[1:].lower()
+        chosen = [entry for entry in native().values() if entry.family == family]
+        chosen = chosen or [entry for entry in everything().values() if entry.family == family]
+        if not chosen:
+            raise unknown("family", pattern, sorted({f"@{entry.family}" for entry in everything().values()}))
+        return sorted(chosen, key=lambda entry: entry.name)
+    if not set(pattern) & set("*?["):
+        return [find(pattern)]
+    chosen = [entry for name, entry in everything().items() if fnmatch.fnmatchcase(name, canonical_name(pattern))]
+    if not chosen:
+        raise UsageError(f"No operator matches {pattern!r}. {_LIST_HINT}")
+    return chosen
+
+
+def function_named(name: str) -> Callable[..., Any]:
+    """What a step of a program calls: a catalog entry, or anything else below `torch`."""
+    entry = native().get(name)
+    return entry.function if entry else resolve(name)
+
+
+def _by_callable(function: Callable[..., Any]) -> Op:
+    if not callable(function):
+        raise UsageError(f"The operator must be a callable or its name, not {function!r}.")
+    for entries in (native, everything):
+        # Some functions go by two names, such as torch.conv2d and F.conv2d. The longer is the documented one.
+        found = [entry for entry in entries().values() if entry.function is function]
+        if found:
+            return max(found, key=lambda entry: len(entry.name))
+    name = getattr(function, "__name__", repr(function))
+    hint = "Use opparity.check with your own inputs, or declare a generator with opparity.catalog."
+    raise unknown("operator", name, everything(), hint)

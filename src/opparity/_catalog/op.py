@@ -1,0 +1,108 @@
+"""An operator's entry, and the registry that declarations fill."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+import torch
+
+from opparity._cases.case import Form
+from opparity._cases.draw import Arguments, Draw
+
+Generate = Callable[[Draw], Arguments]
+AnyGenerate = TypeVar("AnyGenerate", bound=Generate)
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.uint8, torch.int8, torch.int16)
+COMPLEX = (torch.complex64, torch.complex128)
+INEXACT = (*FLOATS, *COMPLEX)
+REAL = (*FLOATS, *INTEGERS, torch.bool)
+ALL = (*REAL, *COMPLEX)
+
+
+class Options(TypedDict, total=False):
+    """The optional parts of a declaration. See `Op`."""
+
+    fn: Callable[..., Any]
+    dtypes: Sequence[torch.dtype]
+    through: Callable[..., Any]
+    numpy: Callable[..., Any]
+    limits: Mapping[str, str]
+    family: str
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    family: str
+    generate: Generate
+    fn: Callable[..., Any] | None = None
+    """What to call, when that is not `torch.<name>`."""
+    dtypes: Sequence[torch.dtype] = ALL
+    """The dtypes worth trying. Those that PyTorch does not implement are found by trial and left out."""
+    through: Callable[..., Any] | None = None
+    """Called as `through(op, *args, **kwargs)` instead of the operator, to return only what is well defined."""
+    numpy: Callable[..., Any] | None = None
+    """An independent reference. It takes the same arguments, with arrays for tensors."""
+    limits: Mapping[str, str] = field(default_factory=dict)
+    """What does not apply, with the reason: a check, a form, `second` or `finite_differences`."""
+    source: Literal["native", "opinfo"] = "native"
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.fn or resolve(self.name)
+
+    @functools.cached_property
+    def forms(self) -> tuple[Form, ...]:
+        """The spellings that may exist. A case falls back to the function where the reference rejects its form."""
+        short = self.name.removeprefix("Tensor.")
+        is_function = self.fn is None and self.through is None and not isinstance(self.function, type)
+        exists: dict[Form, bool] = {
+            "function": True,
+            "method": is_function and short == self.name and callable(getattr(torch.Tensor, short, None)),
+            "inplace": is_function and hasattr(torch.Tensor, f"{short}_"),
+            "out": is_function and short == self.name and _may_take_out(self.function),
+        }
+        return tuple(form for form, found in exists.items() if found and form not in self.limits)
+
+
+REGISTRY: dict[str, Op] = {}
+
+
+def declare(names: str | Iterable[str], generate: Generate, **options: Unpack[Options]) -> None:
+    """Register operators that share a generator. `names` may be separated by spaces."""
+    details: dict[str, Any] = {"family": generate.__module__.rpartition(".")[2], **options}
+    for name in names.split() if isinstance(names, str) else names:
+        canonical = canonical_name(name)
+        if canonical in REGISTRY:
+            raise ValueError(f"The operator {canonical!r} is declared twice.")
+        REGISTRY[canonical] = Op(canonical, generate=generate, **details)
+
+
+def op(names: str, **options: Unpack[Options]) -> Callable[[AnyGenerate], AnyGenerate]:
+    """`declare`, as a decorator on the generator."""
+
+    def register(generate: AnyGenerate) -> AnyGenerate:
+        declare(names, generate, **options)
+        return generate
+
+    return register
+
+
+def canonical_name(name: str) -> str:
+    name = name.strip().removeprefix("torch.")
+    return f"nn.functional.{name[2:]}" if name.startswith("F.") else name
+
+
+@functools.cache
+def resolve(name: str) -> Any:
+    """The object at a path below `torch`."""
+    with warnings.catch_warnings(action="ignore"):
+        return functools.reduce(getattr, name.split("."), torch)
+
+
+def _may_take_out(function: Callable[..., Any]) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is None or "out" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

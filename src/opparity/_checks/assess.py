@@ -1,0 +1,69 @@
+"""Puts a trial through the checks and sums up."""
+
+import hashlib
+from collections.abc import Callable
+
+from opparity._cases.case import Case
+from opparity._cases.values import extreme, values_of
+from opparity._checks import forward, gradient, mutation
+from opparity._checks.outcome import Failure, Mismatch, Outcome
+from opparity._checks.reference import Reference
+from opparity._checks.trial import Trial
+from opparity._core.vocabulary import Check, Severity, Status
+
+# In order of blame: a wrong output explains a wrong gradient, so the first mismatch is the one reported.
+_CHECKS: list[tuple[set[Check], Callable[[Trial], Mismatch | None]]] = [
+    ({Check.FORWARD, Check.LAYOUT}, forward.outputs),
+    ({Check.MUTATION}, mutation.mutations),
+    ({Check.GRADIENT}, gradient.gradients),
+]
+
+
+def assess(trial: Trial, asked: Case, checks: frozenset[Check], company: tuple[Case, ...] = ()) -> Outcome:
+    for names, run in _CHECKS:
+        if names & checks and (mismatch := run(trial)):
+            return failed(mismatch, asked, trial.reference, company)
+    if trial.reference.way.note:
+        trial.notes.append(trial.reference.way.note)
+    # The statistical check stands in for the comparison of values that random draws make impossible.
+    doubts = [] if trial.random and Check.RNG in trial.judged else list(trial.doubts.values())
+    status = Status.INCONCLUSIVE if doubts else Status.PASS if trial.judged else None
+    return Outcome(
+        status,
+        digest(trial.case),
+        frozenset(trial.judged - trial.doubts.keys()),
+        reason=doubts[0] if doubts else "" if status else "none of the checks applies to it",
+        notes=tuple(dict.fromkeys(trial.notes)),
+        resolution=trial.resolution,
+    )
+
+
+def failed(
+    mismatch: Mismatch,
+    asked: Case,
+    reference: Reference | None = None,
+    company: tuple[Case, ...] = (),
+    status: Status = Status.FAIL,
+) -> Outcome:
+    ran = reference.case if reference else asked
+    failure = Failure(
+        mismatch,
+        _severity(mismatch, ran),
+        asked,
+        ran,
+        reference.cotangents.specs if reference else {},
+        company,
+        bool(reference and reference.random),
+    )
+    return Outcome(status, digest(ran), frozenset({mismatch.check}), failure=failure)
+
+
+def digest(case: Case) -> int:
+    return int.from_bytes(hashlib.blake2b(case.signature.encode(), digest_size=8).digest())
+
+
+def _severity(mismatch: Mismatch, case: Case) -> Severity:
+    if mismatch.small:
+        return Severity.IMPRECISE
+    unusual = case.invalid is not None or any(extreme(values_of(tensor)) for tensor in case.arguments.values())
+    return Severity.EDGE if unusual else Severity.WRONG

@@ -1,0 +1,146 @@
+"""A case as a module that takes only tensors, in a form that tracers can follow."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from opparity._cases.case import Case, Opaque, Record, Step, Tensor, Var
+from opparity._catalog import lookup
+from opparity._checks.subject import Function, module_of, state_of
+
+Builder = Callable[[Sequence[Any]], Any]
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function: Function, case: Case, objects: Sequence[Any], through: Function | None = None) -> None:
+        super().__init__()
+        self.owner = module_of(function)
+        self.function = _spelled(function, case, through)
+        self.build = _builder((case.args, case.kwargs), iter(range(len(case.arguments))), objects)
+        self.negate_first = case.producer == "neg"
+        takes_gradient = enumerate(tensor.requires_grad for tensor in case.arguments.values())
+        self.cloned = tuple(index for index, takes in takes_gradient if takes and case.producer == "clone")
+        self.mode = case.backward.mode if case.backward else "plain"
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        if self.mode in ("checkpoint", "reentrant"):
+            return torch.utils.checkpoint.checkpoint(self.direct, *tensors, use_reentrant=self.mode == "reentrant")
+        return self.direct(*tensors)
+
+    def direct(self, *tensors: torch.Tensor) -> Any:
+        values = list(tensors)
+        if self.negate_first:
+            values[0] = values[0].neg()
+        for index in self.cloned:
+            values[index] = values[index].clone()
+        args, kwargs = self.build(values)
+        return self.function(*args, **kwargs)
+
+
+def with_state(function: Function, case: Case, tensors: dict[str, torch.Tensor]) -> Function:
+    """A private copy of a module that runs on the case's state. `tensors` is updated with its parameters."""
+    if case.construction is not None:
+        with torch.random.fork_rng(devices=[]):
+            function = function(*case.construction.args, **case.construction.kwargs).train(case.construction.training)
+    module = module_of(function)
+    if module is None:
+        return function
+    # Seeding the memo puts our tensors in place, keeps tied weights tied, and copies no weight.
+    memo: dict[int, Any] = {}
+    for name, original in state_of(module).items():
+        if (tensor := tensors.get(f"self.{name}")) is not None:
+            if isinstance(original, torch.nn.Parameter):
+                tensor = tensors[f"self.{name}"] = torch.nn.Parameter(tensor, tensor.requires_grad)
+            memo[id(original)] = tensor
+    for part in module.modules():
+        derived = (value for value in vars(part).values() if isinstance(value, torch.Tensor) and not value.is_leaf)
+        memo |= {id(value): value.detach().clone() for value in derived}
+    twin = copy.deepcopy(module, memo)
+    return twin if function is module else getattr(twin, function.__name__)
+
+
+def method_name(case: Case) -> str | None:
+    """The tensor method that the case calls, if it calls one."""
+    name = case.op.removeprefix("Tensor.")
+    return {"method": name, "inplace": f"{name}_"}.get(case.form)
+
+
+def step_function(name: str) -> Function:
+    if name == "getitem":
+        return operator.getitem
+    entry = lookup.native().get(name)
+    if entry and entry.through:
+        return _through(entry.through, entry.function)
+    return _method(name.removeprefix("Tensor.")) if name.startswith("Tensor.") else lookup.function_named(name)
+
+
+def _spelled(function: Function, case: Case, through: Function | None) -> Function:
+    own = _through(through, function) if through else function
+    if case.program is not None:
+        steps = [_step(step, own if step.op == case.op else step_function(step.op)) for step in case.program.steps]
+        return _program(steps, tuple(var.index for var in case.program.returns))
+    name = method_name(case)
+    return _method(name) if name else own
+
+
+def _through(through: Function, function: Function) -> Function:
+    return lambda *args, **kwargs: through(function, *args, **kwargs)
+
+
+def _method(name: str) -> Function:
+    return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
+
+
+def _step(step: Step, function: Function) -> Builder:
+    build = _builder((step.args, step.kwargs), iter(()), ())
+
+    def run(values: Sequence[Any]) -> Any:
+        args, kwargs = build(values)
+        return function(*args, **kwargs)
+
+    return run
+
+
+def _program(steps: Sequence[Builder], returns: tuple[int, ...]) -> Function:
+    def run(*args: Any) -> Any:
+        values = list(args)
+        for step in steps:
+            values.append(step(values))
+        return values[returns[0]] if len(returns) == 1 else tuple([values[index] for index in returns])
+
+    return run
+
+
+def _builder(value: Any, positions: Any, objects: Sequence[Any]) -> Builder:
+    """A function from the flat tensors to the nested value."""
+    if isinstance(value, Tensor | Var):
+        index = value.index if isinstance(value, Var) else next(positions)
+        return lambda values: values[index]
+    if type(value) in (tuple, list):
+        items = [_builder(item, positions, objects) for item in value]
+        if type(value) is list:
+            return lambda values: [item(values) for item in items]
+        return lambda values: tuple([item(values) for item in items])
+    if type(value) is dict:
+        pairs = [(key, _builder(item, positions, objects)) for key, item in value.items()]
+        return lambda values: {key: item(values) for key, item in pairs}
+    if isinstance(value, Record):
+        kind, fields = objects[value.kind.index], _builder(value.fields, positions, objects)
+        if issubclass(kind, Mapping) and not dataclasses.is_dataclass(kind):
+            return lambda values: kind(fields(values))
+        return lambda values: kind(**fields(values))
+    constant = _own_copy(objects[value.index]) if isinstance(value, Opaque) else value
+    return lambda values: constant
+
+
+def _own_copy(value: Any) -> Any:
+    """So that a cache or a generator passed as an argument starts afresh in every run."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value

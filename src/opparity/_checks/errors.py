@@ -1,0 +1,59 @@
+"""Exceptions: the `errors` check, and what it means when the subject raises on a valid call."""
+
+import re
+
+from opparity._cases.case import Case
+from opparity._checks.outcome import Mismatch
+from opparity._checks.runs import BackwardError
+from opparity._core.errors import summary
+from opparity._core.vocabulary import Check, Status
+from opparity._targets.base import Unsupported
+
+# Backends word these as they like, and rarely as NotImplementedError.
+_DECLINED = re.compile(
+    r"not implemented for|not currently (implemented|supported)|doesn't support float64|is not supported on|"
+    r"derivative for .* is not implemented|does not currently support double backward|@once_differentiable"
+)
+
+
+def cause_of(error: BaseException) -> BaseException:
+    return error.__cause__ if isinstance(error, BackwardError) and error.__cause__ else error
+
+
+def declined(error: BaseException) -> str | None:
+    """The reason, if the exception says that the call is not offered."""
+    error = cause_of(error)
+    if isinstance(error, Unsupported):
+        return str(error)
+    if isinstance(error, NotImplementedError) or _DECLINED.search(str(error)):
+        return summary(error, 120)
+    return None
+
+
+def raised(case: Case, error: BaseException, checks: frozenset[Check]) -> Mismatch:
+    """The subject raised on a call that the reference accepts."""
+    cause = cause_of(error)
+    backward = isinstance(error, BackwardError)
+    check = Check.GRADIENT if backward else Check.LAYOUT if case.strided and Check.LAYOUT in checks else Check.FORWARD
+    message = f"{'the backward pass ' * backward}raises {summary(cause)}, but the reference does not"
+    return Mismatch(check, f"raises {type(cause).__name__}", message, raises=type(cause).__name__)
+
+
+def died(case: Case, status: Status, message: str) -> Mismatch:
+    """A process crashed or hung. Which pass it was in is not known."""
+    check = Check.GRADIENT if case.backward else Check.LAYOUT if case.strided else Check.FORWARD
+    return Mismatch(check, str(status), message)
+
+
+def accepted(case: Case, rejection: BaseException) -> Mismatch:
+    """The subject returned from a call that the reference rejects."""
+    proof = (
+        "try:",
+        "    run({inputs})",
+        "except Exception as error:",
+        '    print("rejected, as it should be:", error)',
+        "else:",
+        '    raise AssertionError("the invalid call was accepted")',
+    )
+    message = f"accepts a call in which {case.invalid}; the reference raises {summary(rejection)}"
+    return Mismatch(Check.ERRORS, "accepted", message, proof, makes_own_calls=True)

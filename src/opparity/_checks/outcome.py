@@ -1,0 +1,62 @@
+"""How one case ended, as plain data that crosses between processes."""
+
+from dataclasses import dataclass, field
+
+from opparity._cases.case import Case, Tensor
+from opparity._core.vocabulary import Check, Severity, Status
+from opparity._judge.observation import Slot
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """What went wrong, and the lines of a repro that show it."""
+
+    check: Check
+    symptom: str
+    """A short name for the kind of failure. Shrinking keeps it the same."""
+    message: str
+    proof: tuple[str, ...] = ()
+    """Lines that follow the call and raise AssertionError. Without any, the call itself fails."""
+    setup: tuple[str, ...] = ()
+    """Lines that come before the call. `{inputs}` in either stands for the call's arguments."""
+    makes_own_calls: bool = False
+    """The proof calls `run` itself."""
+    small: bool = False
+    index: tuple[int, ...] = ()
+    shape: tuple[int, ...] | None = None
+    """The worst element, which shrinking tries to keep, and the shape of the value that holds it."""
+    raises: str | None = None
+    """The type of the exception, when raising it is the failure."""
+
+    @property
+    def kind(self) -> tuple[Check, str]:
+        """A wrong output is the same failure in any layout, and a death is the same with or without a gradient."""
+        same = self.check is Check.LAYOUT or self.symptom in (Status.CRASH, Status.TIMEOUT)
+        return Check.FORWARD if same else self.check, self.symptom
+
+
+@dataclass(frozen=True)
+class Failure:
+    mismatch: Mismatch
+    severity: Severity
+    case: Case
+    """As it was asked for."""
+    ran: Case
+    """As it was run, with its `out=` tensors and in the form that the reference accepted."""
+    cotangents: dict[Slot, Tensor] = field(default_factory=dict)
+    company: tuple[Case, ...] = ()
+    """The other calls in the same graph."""
+    random: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status | None
+    """None for a draw that the reference rejected, which is not a case."""
+    signature: int = 0
+    judged: frozenset[Check] = frozenset()
+    reason: str = ""
+    """Why the case was not judged."""
+    notes: tuple[str, ...] = ()
+    resolution: tuple[str, float] | None = None
+    failure: Failure | None = None

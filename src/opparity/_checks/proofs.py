@@ -1,0 +1,70 @@
+"""Mismatches of values, worded for people and as assertions."""
+
+import cmath
+import math
+from typing import Any
+
+from opparity._checks.outcome import Mismatch
+from opparity._core.vocabulary import Check
+from opparity._judge.judge import Deviation
+from opparity._judge.observation import Slot
+
+
+def tensor_source(name: str) -> str:
+    """How a repro refers to one of the case's tensors."""
+    return f"state[{name.removeprefix('self.')!r}]" if name.startswith("self.") else name
+
+
+def source(slot: Slot) -> str:
+    if slot.kind == "output":
+        return f"result{slot.name}"
+    return tensor_source(slot.name) + ("" if slot.kind == "input" else ".grad")
+
+
+def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = "") -> Mismatch:
+    """`basis` names where the expected value comes from, when that is not the oracle."""
+    d = deviation
+    position = f"[{', '.join(map(str, d.index))}]" if d.index else ""
+    digits = _digits(d)
+    got, expected = _shown(d.got, digits), _shown(d.expected, digits)
+    exact = not isinstance(d.expected, float | complex) or not cmath.isfinite(d.expected)
+    message = f"{slot}{' at ' * (slot.kind != 'output' and bool(position))}{position}: got {got}, expected {expected}"
+    message += f" {basis}" * bool(basis) + ("" if exact else f", allowed error {d.allowed:.2g}")
+    message += f" ({d.count} of {math.prod(d.shape)} elements)" * (d.count > 1)
+    element = (
+        f"torch.as_tensor({source(slot)}){position}.item()"
+        if slot.kind == "output" and not d.index
+        else f"{source(slot)}{position}.item()"
+    )
+    origin = f"  # {basis or 'in float64'}" if not exact or basis else ""
+    origin += f"{';' if origin else '  #'} eager gives {_shown(d.eager, digits)}" * (d.eager is not None)
+    lines = [f"got = {element}", f"expected = {_number(d.expected)}{origin}"]
+    if not exact:
+        test = f"abs(got - expected) <= {d.allowed * 1.01:.3g}"
+    else:
+        test = "got != got" if d.expected != d.expected else "got == expected"
+    lines.append(f'assert {test}, f"got {{got}}, expected {{expected}}"')
+    return Mismatch(check, f"{slot.kind} value", message, tuple(lines), small=d.small, index=d.index, shape=d.shape)
+
+
+def fact_mismatch(
+    check: Check, symptom: str, subject: str, got: Any, expected: Any, read: str, literal: str
+) -> Mismatch:
+    """For a property, such as a dtype, that `read` gives and that must equal `literal`."""
+    proof = (f"got, expected = {read}, {literal}", 'assert got == expected, f"got {got}, expected {expected}"')
+    return Mismatch(check, symptom, f"{subject}: got {got}, expected {expected}", proof)
+
+
+def _digits(d: Deviation) -> int:
+    """Enough to show the difference."""
+    return next((n for n in range(6, 17) if _shown(d.got, n - 1) != _shown(d.expected, n - 1)), 17)
+
+
+def _shown(value: Any, digits: int) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, float | complex) and not cmath.isfinite(value):
+        return f'{type(value).__name__}("{value}")'
+    return repr(value)

@@ -1,0 +1,181 @@
+"""Running the reference: finding a form of the case that it accepts, and a way to call it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opparity._cases.case import Backward, Case, Domain, Drawn, Tensor, substitute
+from opparity._cases.material import Material
+from opparity._checks.calls import Call, with_state
+from opparity._checks.runs import BackwardError, Cotangents, Run, execute_alone
+from opparity._checks.subject import Function, Subject, module_of
+from opparity._judge.observation import Observation, Slot, Staged
+from opparity._judge.precision import wide
+
+Change = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+class Rejected(Exception):
+    """The reference raised the cause of this in every way that it was called."""
+
+
+@dataclass(frozen=True)
+class Way:
+    """One way to hand the reference its arguments."""
+
+    convert: Callable[[torch.Tensor], Any] | None = None
+    device: str = "cpu"
+    note: str | None = None
+
+
+def stage(
+    subject: Subject, function: Function, case: Case, material: Material, way: Way, change: Change | None = None
+) -> Run:
+    """A run that is ready to start, on tensors of its own."""
+    inputs = material.fresh(way.device)
+    if change is not None:
+        changed: dict[int, torch.Tensor] = {}
+        for name, tensor in dict(inputs.tensors).items():
+            if id(tensor) not in changed:
+                changed[id(tensor)] = change(name, tensor).requires_grad_(tensor.requires_grad)
+            inputs.tensors[name] = changed[id(tensor)]
+    function = with_state(function, case, inputs.tensors)
+    call = Call(_converting(function, way.convert), case, subject.objects, subject.op.through if subject.op else None)
+    call.owner = module_of(function)
+    return Run(case, inputs, call, way.device)
+
+
+class Reference:
+    """The reference's run of one case in working precision, and the means to run it again."""
+
+    def __init__(self, subject: Subject, case: Case, way: Way) -> None:
+        self.case, self.way, self._subject = case, way, subject
+        self.material = Material.of(case)
+        self._own_case = _with_reference_state(subject, case)
+        self._own_material = self.material if self._own_case is case else Material.of(self._own_case)
+        self.cotangents = Cotangents(case)
+        self.eager = self.run(case.seed)
+
+    @property
+    def values(self) -> dict[str, torch.Tensor]:
+        return self._own_material.values
+
+    @property
+    def differentiable(self) -> bool:
+        return any(value is not None for value in self.eager.of_kind("gradient").values())
+
+    @cached_property
+    def random(self) -> bool:
+        """Whether the reference drew random numbers."""
+        untouched = torch.Generator().manual_seed(self.case.seed).get_state()
+        return self.eager.rng_after is not None and not torch.equal(self.eager.rng_after, untouched)
+
+    def run(self, seed: int) -> Run:
+        try:
+            return execute_alone(self._stage(None), seed, self.cotangents)
+        finally:
+            self._subject.restore()
+
+    def experiment(self, change: Change | None = None) -> Staged:
+        run = self._stage(change)
+        run.cotangents = self.cotangents.fresh(self.way.device)
+
+        def start() -> Observation:
+            try:
+                return execute_alone(run, self.case.seed).seen
+            finally:
+                self._subject.restore()
+
+        return Staged(run.inputs.tensors, start)
+
+    def _stage(self, change: Change | None) -> Run:
+        return stage(self._subject, self._subject.reference, self._own_case, self._own_material, self.way, change)
+
+
+def run_reference(subject: Subject, case: Case, device: str) -> Reference:
+    """The first form of the case that the reference accepts, called in the first way that works."""
+    errors: list[BaseException] = []
+    for way in _ways(subject, case, device):
+        for form in _forms(subject, case, way, errors):
+            try:
+                return Reference(subject, form, way)
+            except Exception as error:
+                errors.append((error.__cause__ or error) if isinstance(error, BackwardError) else error)
+    raise Rejected from errors[0]
+
+
+def _ways(subject: Subject, case: Case, device: str) -> Iterator[Way]:
+    yield Way()
+    if case.invalid is not None:
+        return
+    if subject.user_reference or (subject.op is None and device != "cpu"):
+        yield Way(lambda tensor: tensor.to(wide(tensor.dtype)))
+    if subject.user_reference:
+        yield Way(lambda tensor: tensor.detach().to(wide(tensor.dtype)))
+        yield Way(lambda tensor: tensor.detach().to(wide(tensor.dtype)).numpy())
+    if device != "cpu" and (subject.op is None or subject.user_reference):
+        yield Way(device=device, note=f"the reference does not run on the CPU, so it ran on {device}")
+
+
+def _forms(subject: Subject, case: Case, way: Way, errors: list[BaseException]) -> Iterator[Case]:
+    """The case, then plainer forms of it. `errors` holds what the earlier ones raised."""
+    if case.form == "out" and "out" not in case.kwargs:
+        if (with_out := _with_out(subject, case, way)) is not None:
+            yield with_out
+    else:
+        yield case
+    if errors and case.producer is None and "leaf Variable" in str(errors[-1]) and case.invalid is None:
+        case = replace(case, producer="clone")
+        yield case
+    if case.form != "function" and "out" not in case.kwargs:
+        case = replace(case, form="function", out_layout="contiguous")
+        yield case
+    if case.backward is not None and case.backward.mode != "plain" and subject.op is not None:
+        case = replace(case, backward=Backward(case.backward.cotangent))
+        yield case
+    if case.backward is not None and subject.op is not None:
+        yield replace(case.map(lambda _, tensor: replace(tensor, requires_grad=False)), backward=None)
+
+
+def _with_out(subject: Subject, case: Case, way: Way) -> Case | None:
+    """The case with `out=` tensors of the shapes and dtypes that the plain call returns."""
+    try:
+        outputs = Reference(subject, replace(case, form="function"), way).eager.of_kind("output")
+    except Exception:
+        return None
+    if not outputs or not all(isinstance(value, torch.Tensor) for value in outputs.values()):
+        return None
+    specs = tuple(
+        Tensor(tuple(value.shape), value.dtype, Drawn("wide", case.seed), Domain(written=True)).laid_out(
+            case.out_layout
+        )
+        for value in outputs.values()
+    )
+    return replace(case, kwargs=case.kwargs | {"out": specs[0] if Slot("output", "") in outputs else specs})
+
+
+def _with_reference_state(subject: Subject, case: Case) -> Case:
+    """A reference module has weights of its own. They take a gradient where their namesakes do."""
+    if subject.own_reference or subject.op is not None or not (case.state or subject.reference_state):
+        return case
+
+    def like(name: str, tensor: Tensor) -> Tensor:
+        twin = case.state.get(name)
+        takes = twin is not None and twin.shape == tensor.shape and twin.requires_grad
+        return replace(tensor, requires_grad=takes, storage=None if tensor.storage is None else -1 - tensor.storage)
+
+    return replace(case, state={name: like(name, tensor) for name, tensor in subject.reference_state.items()})
+
+
+def _converting(function: Function, convert: Callable[[torch.Tensor], Any] | None) -> Function:
+    if convert is None:
+        return function
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = substitute((args, kwargs), torch.Tensor, convert)
+        return function(*args, **kwargs)
+
+    return converted

@@ -1,0 +1,306 @@
+"""Runs cases on the reference and on the target, in batches where the target takes them."""
+
+import contextlib
+import functools
+import traceback
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from opparity._cases.case import Case
+from opparity._cases.layouts import overlaps
+from opparity._cases.material import Inputs, Material
+from opparity._checks import errors
+from opparity._checks.assess import assess, digest, failed
+from opparity._checks.calls import Call
+from opparity._checks.outcome import Outcome
+from opparity._checks.reference import Reference, Rejected, Way, run_reference, stage
+from opparity._checks.runs import Run, execute
+from opparity._checks.subject import Subject, state_of
+from opparity._checks.trial import Trial
+from opparity._core.errors import summary
+from opparity._core.settings import Settings
+from opparity._core.vocabulary import Check, Status
+from opparity._judge.observation import Slot, as_tensor, identical
+from opparity._judge.oracles import engines_off
+from opparity._judge.precision import grants
+from opparity._targets.base import Batch, Died, Target, Unsupported
+from opparity._targets.eager import Eager
+
+Phase = Literal["reference", "compile", "subject", "judge"]
+Watch = Callable[[Phase, Sequence[int]], None]
+"""Told what is about to run, by position in the request, so that a crash can be pinned on it."""
+_GRAPHS_KEPT = 8
+
+
+@dataclass
+class _Pending:
+    """A case that the reference has run and the target has not."""
+
+    position: int
+    asked: Case
+    subject: Subject
+    reference: Reference
+
+    @property
+    def graph_key(self) -> tuple[Any, ...]:
+        case = self.reference.case
+        return self.subject.function, case.signature, tuple(tensor.values for tensor in case.state.values())
+
+
+class _Graph:
+    """A batch that the target has prepared, which can be run on any values of the same signatures."""
+
+    def __init__(self, target: Target, members: Sequence[tuple[Subject, Case, Material]]) -> None:
+        way = Way(device=target.device)
+        self._first = [stage(subject, subject.function, case, material, way) for subject, case, material in members]
+        self._unused = True
+        self._subject = members[0][0]
+        if type(target) is Eager:
+            self._forward: Callable[..., Sequence[Any]] = lambda *tensors: [self._first[0].call.forward(*tensors)]
+        else:
+            # Exporters run the example, which may change it.
+            examples = [
+                Run(r.case, m[2].fresh(r.device), r.call, r.device).arguments
+                for r, m in zip(self._first, members, strict=True)
+            ]
+            self._forward = target.prepare(Batch([run.call for run in self._first], examples, [m[1] for m in members]))
+            self._unused = False
+
+    def run(
+        self, materials: Sequence[Material], cotangents: Sequence[dict[Slot, torch.Tensor]], seed: int
+    ) -> list[Run]:
+        runs = self._first if self._unused else [_renewed(r, m) for r, m in zip(self._first, materials, strict=True)]
+        self._unused = False
+        for run, weights in zip(runs, cotangents, strict=True):
+            run.cotangents = weights
+        try:
+            execute(runs, self._forward, seed)
+        finally:
+            self._subject.restore()
+        return runs
+
+
+def _renewed(first: Run, material: Material) -> Run:
+    """Fresh arguments for the same call. A module keeps its tensors, which get their values back."""
+    inputs = material.fresh(first.device)
+    if first.call.owner is not None:
+        for name, tensor in state_of(first.call.owner).items():
+            if (key := f"self.{name}") in inputs.tensors:
+                if not overlaps(tensor.shape, tensor.stride()) and tensor.shape == inputs.tensors[key].shape:
+                    tensor.detach().copy_(inputs.tensors[key].detach())
+                tensor.grad = None
+                inputs.tensors[key] = tensor
+    return Run(first.case, Inputs(inputs.tensors, inputs.buffers), first.call, first.device)
+
+
+class Runner:
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self._target, self._settings = target, settings
+        self._grants, self.notes = grants(settings.precision, settings.device)
+        self._graphs: OrderedDict[tuple[Any, ...], _Graph] = OrderedDict()
+        self._watch: Watch = lambda phase, positions: None
+
+    def is_plain_eager(self, subject: Subject) -> bool:
+        return type(self._target) is Eager and subject.own_reference and self._settings.device == "cpu"
+
+    def evaluate(
+        self, subject: Subject, cases: Sequence[Case], checks: frozenset[Check], watch: Watch | None = None
+    ) -> list[Outcome]:
+        self._watch = watch or self._watch
+        outcomes: dict[int, Outcome] = {}
+        groups: dict[tuple[Any, ...], list[_Pending]] = defaultdict(list)
+        with self._surroundings():
+            for position, case in enumerate(cases):
+                started = _or_error(functools.partial(self._start, subject, case, position, checks))
+                if isinstance(started, Outcome):
+                    outcomes[position] = started
+                elif type(self._target) is Eager:
+                    outcomes |= self._run_batch([[started]], checks)
+                else:
+                    groups[started.graph_key].append(started)
+            for batch in self._batches(list(groups.values())):
+                outcomes |= self._run_batch(batch, checks)
+        return [outcomes[position] for position in range(len(cases))]
+
+    @contextlib.contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        engines = contextlib.nullcontext() if self._settings.engines else engines_off()
+        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"), engines:
+            yield
+
+    def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | _Pending:
+        if reason := _out_of_scope(subject, case):
+            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
+        self._watch("subject" if self.is_plain_eager(subject) else "reference", [position])
+        try:
+            reference = run_reference(subject, case, self._settings.device)
+        except Rejected as rejected:
+            return self._rejected(subject, case, position, rejected.__cause__ or rejected)
+        if case.invalid is not None:
+            return Outcome(None, reason="the reference accepts it")
+        if _writes_to_overlap(reference):
+            return Outcome(None, reason="it writes to elements that overlap")
+        if reference.case is not case and (reason := _out_of_scope(subject, reference.case)):
+            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
+        if case.backward is not None and subject.user_reference and not reference.differentiable:
+            return self._start(subject.against_itself(), case, position, checks)
+        return _Pending(position, case, subject, reference)
+
+    def _rejected(self, subject: Subject, case: Case, position: int, rejection: BaseException) -> Outcome:
+        if case.invalid is None or errors.declined(rejection):
+            return Outcome(None, reason=f"the reference raises {summary(rejection)}")
+        self._watch("compile", [position])
+        try:
+            material = Material.of(case)
+            _Graph(self._target, [(subject, case, material)]).run([material], [{}], case.seed)
+        except Exception as error:
+            other = not isinstance(error, type(rejection) | Unsupported)
+            notes = ("some invalid calls raise another type of exception than in the reference",) * other
+            return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes)
+        return failed(errors.accepted(case, rejection), case)
+
+    def _batches(self, groups: list[list[_Pending]]) -> Iterator[list[list[_Pending]]]:
+        """Inference and training graphs are compiled differently, and random calls need the stream to themselves."""
+        kinds: dict[Any, list[list[_Pending]]] = defaultdict(list)
+        for number, group in enumerate(groups):
+            reference = group[0].reference
+            alone = reference.random or group[0].graph_key in self._graphs
+            takes_gradient = any(tensor.requires_grad for tensor in reference.case.tensors.values())
+            kinds[number if alone else (takes_gradient, reference.case.backward is None)].append(group)
+        size = self._target.batch_size
+        for members in kinds.values():
+            yield from (members[start : start + size] for start in range(0, len(members), size))
+
+    def _run_batch(self, groups: list[list[_Pending]], checks: frozenset[Check]) -> dict[int, Outcome]:
+        """Each round runs the graph on the next case of every group."""
+        outcomes: dict[int, Outcome] = {}
+        graph: _Graph | None = None
+        for turn in range(max(map(len, groups))):
+            members = [group[min(turn, len(group) - 1)] for group in groups]
+            due = [member.position not in outcomes for member in members]
+            try:
+                self._watch("subject" if graph else "compile", [member.position for member in members])
+                if len(members) == 1 and self.is_plain_eager(members[0].subject):
+                    runs = [members[0].reference.eager]
+                else:
+                    graph = graph or self._graph(members)
+                    runs = self._run_graph(graph, members)
+            except Exception as error:
+                left = [rest for group in groups if (rest := [m for m in group if m.position not in outcomes])]
+                if len(groups) > 1:
+                    halves = (left[: len(left) // 2], left[len(left) // 2 :])
+                    return outcomes | {
+                        p: o for half in halves if half for p, o in self._run_batch(half, checks).items()
+                    }
+                # A graph that cannot be built fails the same way on every draw.
+                affected = left[0] if turn == 0 else members
+                outcomes |= {member.position: self._raised(member, error, checks) for member in affected}
+                if turn == 0:
+                    break
+                continue
+            for index, (member, run) in enumerate(zip(members, runs, strict=True)):
+                if due[index]:
+                    self._watch("judge", [member.position])
+                    outcomes[member.position] = _or_error(
+                        functools.partial(self._assess, graph, members, index, run, checks)
+                    )
+        return outcomes
+
+    def _graph(self, members: Sequence[_Pending]) -> _Graph:
+        """Single graphs are kept for a while, since shrinking tries many values on one signature."""
+        key = members[0].graph_key if len(members) == 1 and type(self._target) is not Eager else None
+        if key is not None and key in self._graphs:
+            return self._graphs[key]
+        graph = _Graph(self._target, [(m.subject, m.reference.case, m.reference.material) for m in members])
+        if key is not None:
+            self._graphs[key] = graph
+            if len(self._graphs) > _GRAPHS_KEPT:
+                self._graphs.popitem(last=False)
+        return graph
+
+    def _run_graph(
+        self,
+        graph: _Graph,
+        members: Sequence[_Pending],
+        seed: int | None = None,
+        swap: dict[int, Material] | None = None,
+    ) -> list[Run]:
+        references = [member.reference for member in members]
+        materials = [(swap or {}).get(index, reference.material) for index, reference in enumerate(references)]
+        cotangents = [reference.cotangents.fresh(self._target.device) for reference in references]
+        return graph.run(materials, cotangents, references[0].case.seed if seed is None else seed)
+
+    def _assess(
+        self, graph: _Graph | None, members: Sequence[_Pending], index: int, run: Run, checks: frozenset[Check]
+    ) -> Outcome:
+        member = members[index]
+
+        def again(seed: int, material: Material | None) -> Run:
+            nonlocal graph
+            self._watch("subject", [other.position for other in members])
+            graph = graph or self._graph(members)
+            return self._run_graph(graph, members, seed, {index: material} if material else None)[index]
+
+        plain = self.is_plain_eager(member.subject)
+        trial = Trial(member.subject, member.reference, run, again, self._target, self._settings, self._grants, plain)
+        company = tuple(other.reference.case for other in members if other is not member)
+        return assess(trial, member.asked, checks, company)
+
+    def _raised(self, member: _Pending, error: Exception, checks: frozenset[Check]) -> Outcome:
+        case = member.reference.case
+        if isinstance(death := errors.cause_of(error), Died):
+            status = Status.TIMEOUT if death.timed_out else Status.CRASH
+            return failed(errors.died(case, status, str(death)), member.asked, member.reference, status=status)
+        reason = errors.declined(error)
+        if reason is None and member.subject.op is None and "to be on the same device" in str(error):
+            reason = "it uses tensors that are not its inputs and are on another device; pass them in, or use a module"
+        if reason is not None:
+            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
+        return failed(errors.raised(case, error, checks), member.asked, member.reference)
+
+
+def _or_error(work: Callable[[], Any]) -> Any:
+    """Our own faults become a status, so that one cannot end a run or pass for a finding."""
+    try:
+        return work()
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "opparity" in frame.filename]
+        where = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
+        return Outcome(Status.ERROR, reason=f"opparity failed{where}: {summary(error)}")
+
+
+def _out_of_scope(subject: Subject, case: Case) -> str | None:
+    """Why the user's implementation never promised this call."""
+    if case.program is not None:
+        return None
+    signed = case.construction or case
+    if subject.signature is not None:
+        try:
+            subject.signature.bind(*signed.args, **signed.kwargs)
+        except TypeError as error:
+            return f"the implementation's signature does not take it ({error})"
+    if subject.only is not None:
+        plain = replace(case, form="function", backward=None, producer=None)
+        tensors = Material.of(plain).fresh().tensors
+        try:
+            wanted = Call(subject.only, plain, ()).direct(*(tensors[name] for name in plain.arguments))
+        except (TypeError, IndexError) as error:
+            return f"`only` does not take it ({summary(error, 100)})"
+        if not wanted:
+            return "`only` rejects it"
+    return None
+
+
+def _writes_to_overlap(reference: Reference) -> bool:
+    """The result of that is undefined, and PyTorch does not always notice."""
+    for name, spec in reference.case.tensors.items():
+        if spec.given is None and overlaps(spec.shape, spec.geometry.strides):
+            after = as_tensor(reference.eager.seen.get(Slot("input", name)))
+            if after is not None and not identical(after, reference.values[name]):
+                return True
+    return False

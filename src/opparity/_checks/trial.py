@@ -1,0 +1,107 @@
+"""One case after both sides have run: what every check reads, and where it records its verdict."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from opparity._cases.case import Case, dtype_name
+from opparity._cases.material import Material
+from opparity._checks.outcome import Mismatch
+from opparity._checks.proofs import value_mismatch
+from opparity._checks.reference import Reference
+from opparity._checks.runs import Run
+from opparity._checks.subject import Subject
+from opparity._core.settings import Settings
+from opparity._core.vocabulary import Check
+from opparity._judge.judge import SWAMPED, Judge
+from opparity._judge.observation import Observation, Slot, as_tensor
+from opparity._judge.precision import Grants, inexact, unit
+from opparity._targets.base import Target
+
+
+@dataclass
+class Trial:
+    subject: Subject
+    reference: Reference
+    got: Run
+    again: Callable[[int, Material | None], Run]
+    """Runs the subject on the target once more, with a seed and perhaps with other values of the same signature."""
+    target: Target
+    settings: Settings
+    grants: Grants
+    plain_eager: bool
+    """The subject is eager itself, so agreeing with eager proves nothing."""
+    judged: set[Check] = field(default_factory=set)
+    doubts: dict[Check, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    resolution: tuple[str, float] | None = None
+
+    @property
+    def case(self) -> Case:
+        return self.reference.case
+
+    @property
+    def eager(self) -> Run:
+        return self.reference.eager
+
+    @property
+    def random(self) -> bool:
+        return self.reference.random
+
+    @cached_property
+    def judge(self) -> Judge:
+        eager = None if self.plain_eager else self.eager.seen
+        grants = replace(self.grants, everywhere=max(self.grants.everywhere, self._working_unit))
+        return Judge(self.reference.experiment, eager, self.reference.values, self.settings, grants, self.case.seed)
+
+    def compare(self, check: Check, values: Observation) -> Mismatch | None:
+        """Judge the subject's values, whose shapes and dtypes are right, and record the verdict under `check`."""
+        doubts, judged = [], False
+        for slot, value in values.items():
+            tensor = as_tensor(value)
+            assert tensor is not None
+            verdict = self.judge.compare(slot, tensor, self.case.measure and slot.kind == "output")
+            if verdict.deviation is not None and self._draws_differ:
+                doubts.append("the subject draws other random numbers than the reference")
+            elif verdict.deviation is not None:
+                return value_mismatch(check, slot, verdict.deviation)
+            elif verdict.doubt:
+                doubts.append(verdict.doubt)
+            else:
+                judged |= tensor.numel() > 0
+            self.notes += [verdict.note] if verdict.note else []
+            if verdict.resolution is not None and self.case.measure and slot.kind == "output":
+                self.resolution = self.resolution or (dtype_name(self._nominal(slot, tensor)), verdict.resolution)
+        # A value that is pure noise, such as the gradient of a bias before a norm, does not void its neighbours.
+        doubts = [doubt for doubt in doubts if doubt != SWAMPED or not judged]
+        if doubts:
+            self.doubts[check] = doubts[0]
+        else:
+            self.judged.add(check)
+        return None
+
+    def _nominal(self, slot: Slot, tensor: torch.Tensor) -> torch.dtype | None:
+        return tensor.dtype if isinstance(self.got.seen[slot], torch.Tensor) else self.case.dtype
+
+    @property
+    def _draws_differ(self) -> bool:
+        if not self.random or self.plain_eager:
+            return False
+        comparable = self.target.shares_random_draws and self.subject.own_reference and self.got.device == "cpu"
+        same_count = self.got.rng_after is not None and torch.equal(self.got.rng_after, self.eager.rng_after)  # type: ignore[arg-type]
+        return not (comparable and same_count and all(t.layout == "contiguous" for t in self.case.tensors.values()))
+
+    @property
+    def _working_unit(self) -> float:
+        """A user's reference may widen its inputs, and the subject need not follow it there."""
+        if not self.subject.user_reference and self.reference.way.convert is None:
+            return 0
+        inputs = _coarsest(tensor.dtype for tensor in self.case.tensors.values())
+        outputs = _coarsest(v.dtype for v in self.got.of_kind("output").values() if isinstance(v, torch.Tensor))
+        return min(inputs, outputs) if inputs and outputs else inputs or outputs
+
+
+def _coarsest(dtypes: Iterable[torch.dtype]) -> float:
+    return max((unit(dtype) for dtype in dtypes if inexact(dtype)), default=0)

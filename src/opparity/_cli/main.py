@@ -1,0 +1,35 @@
+"""The `opparity` command. Nothing here imports torch until a command runs."""
+
+import signal
+import sys
+import traceback
+
+import typer
+
+from opparity._cli import check, listing
+from opparity._core.errors import UsageError
+
+app = typer.Typer(
+    help="Does this kernel, device, compiler or exporter compute what PyTorch computes?",
+    epilog="Exit status: 0 passed, 1 findings, 2 wrong usage or unreadable input, 3 nothing judged or opparity failed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(check.check)
+app.command()(listing.ops)
+app.command()(listing.targets)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app(prog_name="opparity")
+    except UsageError as error:
+        print(f"opparity: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        print("opparity: this is a fault in opparity itself.", file=sys.stderr)
+        sys.exit(3)

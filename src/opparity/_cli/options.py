@@ -1,0 +1,83 @@
+"""Options that several commands share, and the parsing of what users type."""
+
+import ast
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, TextIO
+
+import typer
+from typer import Option
+
+from opparity._core.errors import UsageError
+from opparity._core.vocabulary import Status
+
+Target = Annotated[str, Option(metavar="T", help="Where the subject runs. `opparity targets` lists them.")]
+TargetOptions = Annotated[
+    list[str] | None, Option("--target-option", metavar="KEY=VALUE", help="An option of the target.")
+]
+Device = Annotated[str | None, Option(metavar="D", help="The subject's device. References run on the CPU.")]
+Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same cases and findings.")]
+Precision = Annotated[str | None, Option(metavar="P", help="Allow computing in tf32, float16 or bfloat16.")]
+Rtol = Annotated[float | None, Option(metavar="R", help="Replace the envelope with a relative tolerance.")]
+Atol = Annotated[float | None, Option(metavar="A", help="Replace the envelope with an absolute tolerance.")]
+FailOn = Annotated[str, Option(metavar="S", help="The mildest severity that fails: imprecise, edge or wrong.")]
+Engines = Annotated[bool, Option("--engines/--no-engines", help="Use oneDNN and cuDNN, or switch them off.")]
+Imports = Annotated[
+    list[str] | None,
+    Option("--import", metavar="MODULE", help="A module or file that registers a device, backend or operator."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else on stdout.")]
+
+_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def exit_with(status: Status) -> typer.Exit:
+    return typer.Exit({Status.PASS: 0, Status.FAIL: 1}.get(status, 3))
+
+
+def listed(values: Sequence[str] | None) -> list[str] | None:
+    """An option may be repeated, or hold several values with commas."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()] if values else None
+
+
+def seconds(text: str, option: str) -> float:
+    part = r"(\d+(?:\.\d*)?|\.\d+)\s*(sec|min|s|m|h|)\s*"
+    plain = text.strip().lower()
+    total = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, plain))
+    if len(plain) > 40 or re.sub(part, "", plain) or total <= 0:
+        raise UsageError(f"{option} takes a positive duration such as 90, 90s, 5m or 1h30m, not {text!r}.")
+    return total
+
+
+def key_values(pairs: Sequence[str] | None) -> dict[str, Any]:
+    options = {}
+    for pair in pairs or ():
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not (key and equals):
+            raise UsageError(f"--target-option takes KEY=VALUE, not {pair!r}.")
+        try:
+            options[key] = ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+        except (ValueError, SyntaxError):
+            options[key] = text
+    return options
+
+
+@contextlib.contextmanager
+def own_stdout() -> Iterator[TextIO]:
+    """The real stdout. Meanwhile anything else that prints, even from C, goes to stderr."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as real:
+        os.dup2(2, 1)
+        try:
+            yield real
+        finally:
+            sys.stdout.flush()
+            os.dup2(real.fileno(), 1)
+
+
+def print_json(value: Any, stream: TextIO) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False), file=stream)

@@ -1,0 +1,41 @@
+"""A lane runs one piece of work at a time: in this process, or in a worker that may die."""
+
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from opparity._checks.outcome import Outcome
+from opparity._engine.bench import Bench, Request
+
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
+
+
+class Lane(Protocol):
+    def evaluate(self, request: Request) -> list[Outcome]:
+        """One outcome for each item, whatever the subject does."""
+
+    def call(
+        self,
+        method: Callable[Concatenate[Bench, Parameters], Returned],
+        *args: Parameters.args,
+        **kwargs: Parameters.kwargs,
+    ) -> Returned:
+        """Run a method of the lane's own bench."""
+
+    def close(self) -> None: ...
+
+
+class LocalLane:
+    """In the calling thread, so that lambdas, debuggers and autocast work."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+
+    def evaluate(self, request: Request) -> list[Outcome]:
+        return self._bench.evaluate(request)
+
+    def call(self, method: Callable[..., Returned], *args: Any, **kwargs: Any) -> Returned:
+        return method(self._bench, *args, **kwargs)
+
+    def close(self) -> None:
+        self._bench.target.close()

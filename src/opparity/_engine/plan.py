@@ -1,0 +1,161 @@
+"""Which cases a subject gets, given the checks and the target."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from opparity._cases import given
+from opparity._cases.case import BackwardMode, Case, Form, dtype_name
+from opparity._cases.generate import Generator, Key, Space
+from opparity._catalog.op import ALL, Op
+from opparity._checks import subject
+from opparity._checks.errors import declined
+from opparity._checks.gradient import DETACHED
+from opparity._checks.outcome import Outcome
+from opparity._checks.reference import Rejected, run_reference
+from opparity._core.errors import UsageError, unknown
+from opparity._core.settings import Settings
+from opparity._core.vocabulary import Check
+from opparity._engine.bench import Bench, Given
+from opparity._engine.sources import Source
+from opparity._targets.base import Target
+from opparity._targets.eager import Eager
+
+Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
+_INVALID_SHARE = 0.1
+_CASES_IN_A_TASK = 200
+_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_ALIASES |= {"double": "float64", "fp64": "float64", "long": "int64", "int": "int32"}
+_FORWARD_ONLY = "no gradient flows through the subject, so it was checked as a forward-only kernel"
+
+
+@dataclass(frozen=True)
+class Plan:
+    checks: frozenset[Check]
+    space: Space | None = None
+    cases: tuple[Case, ...] = ()
+    """The cases for given inputs. Generated ones are named by their keys."""
+    budget: int = 0
+    draws: int = 1
+    per_task: int = 1
+    """Signatures in one task."""
+    notes: tuple[str, ...] = field(default=())
+
+    def tasks(self, start: int, end: int | None) -> Iterator[tuple[Case | Key, ...]]:
+        """The cases numbered from `start` up to `end`, or without end."""
+        if self.space is None:
+            yield from [self.cases] * bool(self.cases and start == 0)
+            return
+        size = self.per_task * self.draws
+        while end is None or start < end:
+            stop = (start // size + 1) * size if end is None else min(end, (start // size + 1) * size)
+            yield tuple(Key(*divmod(number, self.draws)) for number in range(start, stop))
+            start = stop
+
+
+def dtypes_named(names: Sequence[str]) -> list[torch.dtype]:
+    known = {dtype_name(dtype): dtype for dtype in ALL}
+    plain = [name.strip().lower().removeprefix("torch.") for name in names]
+    for name in plain:
+        if _ALIASES.get(name, name) not in known:
+            raise unknown("dtype", name, known)
+    return [known[_ALIASES.get(name, name)] for name in plain]
+
+
+def for_op(source: Source, op: Op, bench: Bench, evaluate: Evaluate) -> Plan:
+    settings, target = bench.settings, bench.target
+    checks = _checks(settings, target) - {Check(name) for name in op.limits if name in list(Check)}
+    dtypes = supported_dtypes(op)
+    if settings.dtypes is not None:
+        dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
+    if not dtypes or not checks:
+        lacking = f"any of {', '.join(settings.dtypes or ())} for {op.name}"
+        return Plan(checks, notes=(f"PyTorch does not implement {lacking} on the CPU",) * (not dtypes))
+    notes: tuple[str, ...] = ()
+    if Check.GRADIENT in checks and settings.checks is None and not source.is_catalog_op:
+        only_gradients = Generator(op.name, op.generate, Space(dtypes, plain=False, layouts=False), settings.seed)
+        if _forward_only(evaluate([only_gradients.case(Key(n, 0)) for n in range(12)], frozenset({Check.GRADIENT}))):
+            checks, notes = checks - {Check.GRADIENT}, (_FORWARD_ONLY,)
+    plain_eager = type(target) is Eager and source.is_catalog_op and settings.device == "cpu"
+    wants_errors = Check.ERRORS in checks and (not plain_eager or settings.checks is not None)
+    forms: tuple[Form, ...] = tuple(form for form in op.forms if source.is_catalog_op or form in ("function", "out"))
+    space = Space(
+        dtypes,
+        forms if checks & {Check.MUTATION, Check.LAYOUT} and Check.MUTATION in target.checks else ("function",),
+        plain=bool(checks - {Check.LAYOUT, Check.GRADIENT, Check.ERRORS}),
+        layouts=Check.LAYOUT in checks,
+        modes=tuple(mode for mode in _modes(checks, target) if mode not in op.limits),
+        invalid=(1 if checks == {Check.ERRORS} else _INVALID_SHARE) if wants_errors else 0,
+        producers=target.fuses,
+    )
+    budget = settings.cases or target.signatures * target.draws
+    # A small budget still gets a few dozen signatures where they are cheap, and a few where they are not.
+    draws = max(1, min(target.draws, budget // (4 if target.batch_size > 1 else 12)))
+    per_task = target.batch_size * 2 if target.batch_size > 1 else max(1, _CASES_IN_A_TASK // draws)
+    return Plan(checks, space, budget=budget, draws=draws, per_task=per_task, notes=notes)
+
+
+def for_inputs(subject: Given, bench: Bench, evaluate: Evaluate) -> Plan:
+    settings, target = bench.settings, bench.target
+    checks = _checks(settings, target) - {Check.ERRORS}
+    base, *others = target.variants(subject.case)
+    (first,) = evaluate([base], frozenset({Check.FORWARD}))
+    if first.status is None:
+        raise UsageError(f"{base.op} cannot be checked on these inputs: {first.reason}")
+    cases = [replace(base, measure=True), *others] if checks - {Check.LAYOUT, Check.GRADIENT} else []
+    if Check.LAYOUT in checks:
+        cases += given.layout_variants(base)
+    notes: tuple[str, ...] = ()
+    # Reentrant checkpointing would fill in `.grad` on the weights that the subject closes over.
+    gradients = list(given.gradient_variants(base, [mode for mode in _modes(checks, target) if mode != "reentrant"]))
+    if Check.GRADIENT in checks and gradients:
+        unasked = settings.checks is None and not any(tensor.requires_grad for tensor in base.arguments.values())
+        if (
+            unasked
+            and not subject.own_reference
+            and _forward_only(evaluate(gradients[:1], frozenset({Check.GRADIENT})))
+        ):
+            notes = (_FORWARD_ONLY,)
+        else:
+            cases += [*gradients, *(next(given.gradient_variants(other, ())) for other in others)]
+    return Plan(checks, cases=tuple(cases), budget=len(cases), notes=notes)
+
+
+@functools.cache
+def supported_dtypes(op: Op) -> tuple[torch.dtype, ...]:
+    """The declared dtypes in which the reference accepts one of a few small calls."""
+    generator = Generator(op.name, op.generate, Space(tuple(op.dtypes), layouts=False, modes=()), 0)
+    reference = subject.for_op(op)
+
+    def works(index: int) -> bool:
+        for variant in range(4):
+            try:
+                run_reference(reference, generator.simplest(index, variant), "cpu")
+            except Rejected as rejected:
+                if declined(rejected.__cause__ or rejected) and variant:
+                    return False
+            else:
+                return True
+        return False
+
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        return tuple(dtype for index, dtype in enumerate(op.dtypes) if works(index))
+
+
+def _checks(settings: Settings, target: Target) -> frozenset[Check]:
+    return target.checks if settings.checks is None else settings.checks & (target.checks | target.checks_by_name)
+
+
+def _modes(checks: frozenset[Check], target: Target) -> tuple[BackwardMode, ...]:
+    return target.backward_modes if Check.GRADIENT in checks else ()
+
+
+def _forward_only(outcomes: Sequence[Outcome]) -> bool:
+    """Whether every attempt at a gradient found none, or raised."""
+    tried = [outcome for outcome in outcomes if outcome.judged]
+    mismatches = [outcome.failure.mismatch for outcome in tried if outcome.failure]
+    lacking = [m for m in mismatches if m.symptom == DETACHED or "grad" in m.message.partition("raises")[2]]
+    return bool(tried) and len(lacking) == len(tried)

@@ -1,0 +1,5 @@
+"""Imported by the fork server alone."""
+
+from opparity._engine import worker
+
+worker.preload()

@@ -1,0 +1,188 @@
+"""Names a failure's trigger, by taking one thing away at a time from its smallest case."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from opparity._cases.case import Case, Drawn, Tensor, dtype_name, leaves
+from opparity._catalog.op import FLOATS
+from opparity._checks.outcome import Failure
+from opparity._explain import edits
+from opparity._explain.conditions import Condition, Trigger
+from opparity._explain.edits import Edit
+from opparity._explain.lab import Lab, passed
+from opparity._explain.value_conditions import value_conditions
+
+_LAYOUT_WORDS = {
+    "stepped": "has a step",
+    "offset": "has a storage offset",
+    "sliced": "has gaps between its rows",
+    "splat": "is expanded from one element",
+    "channels_last": "is channels-last",
+    "given": "has the given strides",
+}
+_FORM_WORDS = {"method": "called as a method", "inplace": "in place", "out": "with out="}
+_MODE_WORDS = {"twice": "backward runs twice", "second": "create_graph=True", "checkpoint": "under checkpointing"}
+_MODE_WORDS |= {"reentrant": "under reentrant checkpointing"}
+
+
+def trigger_of(lab: Lab, failure: Failure) -> Trigger:
+    case = failure.case
+    if case.invalid is not None:
+        how = case.invalid
+        return Trigger([Condition(how, how, lambda other: other.invalid == how)])
+    edited = [(edit(case), condition) for edit, condition in _structural(case)]
+    probes = [(probe, condition) for probe, condition in edited if probe is not None and probe != case]
+    dtypes = {dtype: probe for dtype, edit in _other_dtypes(case) if (probe := edit(case)) is not None}
+    # One call, so that a compiler builds them all in one graph.
+    outcomes = lab.outcomes([*(probe for probe, _ in probes), *dtypes.values()])
+    structural = [condition for (_, condition), outcome in zip(probes, outcomes, strict=False) if passed(outcome)]
+    by_dtype = dict(zip(dtypes, outcomes[len(probes) :], strict=True))
+    clean = {dtype for dtype, outcome in by_dtype.items() if passed(outcome)}
+    failing = [dtype for dtype, outcome in by_dtype.items() if lab.same_failure(outcome)]
+    values = value_conditions(lab, case)
+    return Trigger(
+        [
+            *_dtype_condition(case, clean, failing, bool(values)),
+            *values,
+            *structural,
+            *_size_condition(case, lab.passing),
+        ]
+    )
+
+
+def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
+    for name, tensor in case.arguments.items():
+        if tensor.storage is not None:
+            yield edits.contiguous(name), Condition(f"{name} shares memory with another argument", "shared", _is_shared)
+        elif tensor.layout != "contiguous":
+            words = _LAYOUT_WORDS.get(tensor.layout, f"is {tensor.layout}")
+            yield edits.contiguous(name), Condition(f"{name} {words}", f"layout {name}", _strided(name))
+        if tensor.numel == 0:
+            yield (
+                _filled,
+                Condition(f"{name} is empty", "empty", lambda c: any(t.numel == 0 for t in c.tensors.values())),
+            )
+    for name, value in case.kwargs.items():
+        text = f"{name} is given" if leaves(value, Tensor) else f"{name}={value!r}"
+        yield edits.without_keyword(name), Condition(text, f"keyword {name}", _has_keyword(name, value))
+    for name, where in case.placement.items():
+        yield edits.replicated(name), Condition(f"{name} is {where}", f"placed {name}", _placed(name))
+    if case.form != "function":
+        condition = Condition(_FORM_WORDS[case.form], case.form, lambda other: other.form == case.form)
+        yield edits.setting(form="function", out_layout="contiguous"), condition
+    if case.out_layout != "contiguous":
+        text = f"out {_LAYOUT_WORDS.get(case.out_layout, f'is {case.out_layout}')}"
+        yield (
+            edits.setting(out_layout="contiguous"),
+            Condition(text, "layout out", lambda c: c.out_layout != "contiguous"),
+        )
+    if case.producer:
+        yield (
+            edits.setting(producer=None),
+            Condition("x is computed in the same graph", "fused", lambda c: bool(c.producer)),
+        )
+    yield from _of_autograd(case)
+
+
+def _of_autograd(case: Case) -> Iterator[tuple[Edit, Condition]]:
+    backward = case.backward
+    if backward is None:
+        return
+    if backward.cotangent != "contiguous":
+        text = f"the incoming gradient {_LAYOUT_WORDS.get(backward.cotangent, f'is {backward.cotangent}')}"
+        strided = Condition(
+            text, "cotangent", lambda c: c.backward is not None and c.backward.cotangent != "contiguous"
+        )
+        yield edits.with_backward(cotangent="contiguous"), strided
+    if backward.mode != "plain":
+        mode = Condition(
+            _MODE_WORDS[backward.mode],
+            backward.mode,
+            lambda c: c.backward is not None and c.backward.mode == backward.mode,
+        )
+        yield edits.with_backward(mode="plain"), mode
+    frozen = [name for name, t in case.arguments.items() if t.inexact and t.domain.grad and not t.requires_grad]
+    if frozen:
+        text = f"{' and '.join(frozen)} take{'s' * (len(frozen) == 1)} no gradient"
+        some = Condition(text, "frozen", lambda c: any(t.inexact and not t.requires_grad for t in c.arguments.values()))
+        yield (lambda c: c.map(lambda name, t: replace(t, requires_grad=True) if name in frozen else t)), some
+
+
+def _data_dtypes(case: Case) -> list[torch.dtype]:
+    """Without indices, and without the masks of a floating-point call."""
+    dtypes = [tensor.dtype for tensor in case.tensors.values() if not edits.is_index(tensor)]
+    return list(dict.fromkeys([dtype for dtype in dtypes if dtype != torch.bool] or dtypes))
+
+
+def _other_dtypes(case: Case) -> Iterator[tuple[torch.dtype, Edit]]:
+    dtypes = _data_dtypes(case)
+    if len(dtypes) > 1:
+        yield from ((dtype, edits.in_dtype(dtypes, dtype)) for dtype in dtypes)
+    elif dtypes:
+        integers = (torch.float32, torch.int64, torch.int32)
+        others = FLOATS if dtypes[0].is_floating_point else (torch.float32,) if dtypes[0].is_complex else integers
+        yield from ((other, edits.in_dtype(dtypes, other)) for other in others if other != dtypes[0])
+
+
+def _dtype_condition(
+    case: Case, clean: set[torch.dtype], failing: list[torch.dtype], by_value: bool
+) -> list[Condition]:
+    dtypes = _data_dtypes(case)
+    if not clean or (len(dtypes) > 1 and failing):
+        return []
+    if len(dtypes) > 1:
+        return [Condition(" with ".join(map(dtype_name, dtypes)), "mixed dtypes", lambda c: len(_data_dtypes(c)) > 1)]
+    kind = _kind(dtypes[0])
+
+    def holds(other: Case) -> bool:
+        # The values that it takes scale with the dtype, so a dtype that passed on these may fail on its own.
+        return any((_kind(d) == kind and (by_value or d not in clean)) or d in failing for d in _data_dtypes(other))
+
+    text = " or ".join(map(dtype_name, [dtypes[0], *failing]))
+    return [Condition(text, "" if by_value and kind == "float" else kind, holds)]
+
+
+def _size_condition(case: Case, passing: Sequence[Case]) -> list[Condition]:
+    size = _largest(case)
+    plain = [(name, t.dtype, t.layout) for name, t in case.tensors.items()]
+    smaller = (
+        c for c in passing if _largest(c) < size and [(n, t.dtype, t.layout) for n, t in c.tensors.items()] == plain
+    )
+    if size < 4 or not any(smaller):
+        return []
+    return [Condition(f"{size} or more elements", "", lambda other: _largest(other) >= size * 0.5)]
+
+
+def _largest(case: Case) -> int:
+    return max((tensor.numel for tensor in case.arguments.values()), default=0)
+
+
+def _kind(dtype: torch.dtype) -> str:
+    return "float" if dtype.is_floating_point else "complex" if dtype.is_complex else "integer"
+
+
+def _filled(case: Case) -> Case:
+    def fill(_: str, tensor: Tensor) -> Tensor:
+        shape = tuple(size or 2 for size in tensor.shape)
+        return tensor if tensor.numel else replace(tensor, shape=shape, values=Drawn()).laid_out("contiguous")
+
+    return case.map(fill)
+
+
+def _is_shared(case: Case) -> bool:
+    return any(tensor.storage is not None for tensor in case.tensors.values())
+
+
+def _placed(name: str) -> Callable[[Case], bool]:
+    return lambda case: name in case.placement
+
+
+def _strided(name: str) -> Callable[[Case], bool]:
+    return lambda case: name in case.tensors and case.tensors[name].layout != "contiguous"
+
+
+def _has_keyword(name: str, value: object) -> Callable[[Case], bool]:
+    discrete = isinstance(value, bool | str)
+    return lambda case: name in case.kwargs and (not discrete or case.kwargs[name] == value)

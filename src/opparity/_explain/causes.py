@@ -1,0 +1,98 @@
+"""Sorts one subject's failures into causes: shrink one, name its trigger, and set aside all that it covers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from opparity._cases.values import extreme, values_of
+from opparity._checks.outcome import Failure
+from opparity._core.vocabulary import Severity, rank
+from opparity._explain import company
+from opparity._explain.ablate import trigger_of
+from opparity._explain.conditions import Condition, Trigger
+from opparity._explain.lab import Budget, Evaluate, Lab
+from opparity._explain.shrink import Replay, Shrinker, complexity
+
+_SHRINKS_OF_A_KIND = 4
+_CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=3, cases=3)
+
+
+@dataclass
+class Cause:
+    failure: Failure
+    """The smallest case."""
+    trigger: Trigger
+    members: list[Failure] = field(default_factory=list)
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return *map(str, self.failure.mismatch.kind), *self.trigger.key
+
+    @property
+    def severity(self) -> Severity:
+        """The worst that was met. An error that shrinking finds on ordinary values too is no edge case."""
+        worst = max((member.severity for member in self.members), key=rank)
+        ordinary = not any(extreme(values_of(tensor)) for tensor in self.failure.ran.arguments.values())
+        return (
+            Severity.WRONG if worst is Severity.EDGE and ordinary and self.failure.severity is Severity.WRONG else worst
+        )
+
+
+@dataclass(frozen=True)
+class Explainer:
+    evaluate: Evaluate
+    budget: Budget
+    replay: Replay | None
+    free_shapes: bool
+    shrink: bool
+
+    def causes(self, failures: Sequence[Failure]) -> list[Cause]:
+        causes: dict[tuple[object, ...], Cause] = {}
+        for kind in dict.fromkeys(failure.mismatch.kind for failure in failures):
+            pending = sorted((f for f in failures if f.mismatch.kind == kind), key=_priority)
+            for attempt in range(_SHRINKS_OF_A_KIND + 2 * (self.budget.width == 1)):
+                if not pending or (attempt and kind[1] == "timeout"):
+                    break
+                found = self._explain(pending[0])
+                cause = causes.setdefault(found.key, found)
+                covered = [index == 0 or found.trigger.covers(f.case) for index, f in enumerate(pending)]
+                cause.members += [failure for failure, mine in zip(pending, covered, strict=True) if mine]
+                pending = [failure for failure, mine in zip(pending, covered, strict=True) if not mine]
+            # What the budget leaves unexplained goes with the cause whose trigger it comes closest to.
+            alike = [cause for cause in causes.values() if cause.failure.mismatch.kind == kind]
+            for failure in pending:
+                min(alike, key=lambda c: sum(not x.holds(failure.case) for x in c.trigger.conditions)).members.append(
+                    failure
+                )
+        return sorted(causes.values(), key=lambda cause: -rank(cause.severity))
+
+    def _explain(self, failure: Failure) -> Cause:
+        budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)
+        lab = Lab(self.evaluate, failure, replace(budget, deadline=self.budget.deadline))
+        start = failure if failure.mismatch.symptom == "timeout" else self._alone(lab, failure)
+        together = start is None and failure.company and company.joined([failure.ran, *failure.company])
+        if together:
+            start = self._alone(lab, replace(failure, case=together))
+        if start is None:
+            return Cause(failure, Trigger(otherwise="intermittent: the same case did not fail again by itself"))
+        if not self.shrink:
+            return Cause(start, Trigger(otherwise="not looked for, because shrinking is off"))
+        best = Shrinker(lab, start, None if together else self.replay, self.free_shapes).run()
+        if best.company:
+            best = self._alone(lab, best) or start
+        if failure.mismatch.symptom == "timeout":
+            return Cause(best, Trigger(otherwise="not looked for, because each try may take the whole time limit"))
+        lab.extend(signatures=16, cases=200)
+        trigger = trigger_of(lab, best)
+        if together and best.case.program and len(best.case.program.steps) > 1:
+            trigger = Trigger([Condition("compiled in one graph with other calls", "company", lambda _: True)])
+        return Cause(best, trigger)
+
+    def _alone(self, lab: Lab, failure: Failure) -> Failure | None:
+        """Batching changes fusion, so only a case that fails in a graph of its own counts."""
+        return lab.same_failure(self.evaluate([failure.case])[0])
+
+
+def _priority(failure: Failure) -> tuple[object, ...]:
+    """The most severe first, and among those the one with the least to strip away."""
+    steps, elements, oddities, *_ = complexity(failure.case)
+    return -rank(failure.severity), steps, elements > 256, oddities, elements

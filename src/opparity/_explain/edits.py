@@ -1,0 +1,151 @@
+"""Changes to a case, shared by the shrinker and by ablation. An edit that does not apply returns None."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opparity._cases.case import Backward, Case, Program, Tensor, Var, leaves, substitute
+from opparity._cases.values import allows, values_of, with_values
+
+Edit = Callable[[Case], Case | None]
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+def contiguous(name: str) -> Edit:
+    def edit(case: Case) -> Case | None:
+        if name not in case.tensors:
+            return None
+        spec = case.tensors[name]
+        plain = replace(with_values(spec, values_of(spec)).laid_out("contiguous"), storage=None)
+        return case.map(lambda key, tensor: plain if key == name else tensor)
+
+    return edit
+
+
+def without_keyword(name: str) -> Edit:
+    return lambda case: replace(case, kwargs={key: value for key, value in case.kwargs.items() if key != name})
+
+
+def replicated(name: str) -> Edit:
+    return lambda case: replace(case, placement={key: where for key, where in case.placement.items() if key != name})
+
+
+def without_gradient(name: str) -> Edit:
+    def edit(case: Case) -> Case | None:
+        if name not in case.tensors:
+            return None
+        return case.with_tensor(name, replace(case.tensors[name], requires_grad=False))
+
+    return edit
+
+
+def without_backward(case: Case) -> Case:
+    return replace(case.map(lambda _, tensor: replace(tensor, requires_grad=False)), backward=None)
+
+
+def with_backward(**fields: Any) -> Edit:
+    return lambda case: replace(case, backward=replace(case.backward or Backward(), **fields))
+
+
+def setting(**fields: Any) -> Edit:
+    return lambda case: replace(case, **fields)
+
+
+def in_dtype(old: Sequence[torch.dtype], new: torch.dtype) -> Edit:
+    """Convert the tensors of some dtypes, keeping their values as far as they fit. Indices stay as they are."""
+
+    def convert(_: str, tensor: Tensor) -> Tensor:
+        return (
+            with_values(tensor, converted(values_of(tensor), new))
+            if tensor.dtype in old and not is_index(tensor)
+            else tensor
+        )
+
+    def edit(case: Case) -> Case | None:
+        changed = case.map(convert)
+        pairs = zip(case.tensors.values(), changed.tensors.values(), strict=True)
+        spoiled = any(a is not b and not b.domain.structure and not allows(b.domain, values_of(b)) for a, b in pairs)
+        return None if spoiled else changed
+
+    return edit
+
+
+def converted(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (values.real if values.is_complex() and not dtype.is_complex else values).to(dtype)
+
+
+def is_index(tensor: Tensor) -> bool:
+    return not tensor.inexact and (tensor.domain.structure is not None or tensor.domain.high < 2**31)
+
+
+def revalued(name: str, change: Change) -> Edit:
+    """Change one tensor's values, if its operator would still accept them."""
+
+    def edit(case: Case) -> Case | None:
+        spec = case.tensors.get(name)
+        if spec is None or spec.numel == 0 or (spec.storage is not None and spec.given is not None):
+            return None
+        values = change(values_of(spec)).to(spec.dtype)
+        return case.with_tensor(name, with_values(spec, values)) if allows(spec.domain, values) else None
+
+    return edit
+
+
+def cropped(values: torch.Tensor, shape: Sequence[int], focus: Sequence[int]) -> torch.Tensor:
+    """A window of this shape around `focus`. Axes are matched from the right."""
+    while values.ndim > len(shape):
+        values, focus = values.select(0, focus[0]), focus[1:]
+    values = values.reshape((1,) * (len(shape) - values.ndim) + tuple(values.shape))
+    focus = (0,) * (len(shape) - len(focus)) + tuple(focus)
+    for axis, (size, centre) in enumerate(zip(shape, focus, strict=True)):
+        have = values.size(axis)
+        if size > have:
+            values = values.index_select(axis, torch.arange(size) % have)
+        else:
+            values = values.narrow(axis, min(max(centre - size // 2, 0), have - size), size)
+    return values
+
+
+def without_step(number: int) -> Edit:
+    """Drop one step of a program. Whatever read its result reads its first operand instead."""
+
+    def edit(case: Case) -> Case | None:
+        if case.program is None or number >= len(case.program.steps) or len(case.program.steps) == 1:
+            return None
+        gone = len(case.args) + number
+        operand = next(iter(leaves(case.program.steps[number].args, Var)), None)
+        steps = case.program.steps[:number] + case.program.steps[number + 1 :]
+        returns = [var for var in case.program.returns if var.index != gone] or ([operand] if operand else [])
+        if not returns or (operand is None and any(var.index == gone for var in _reads(steps))):
+            return None
+        return _renumbered(case, case.args, Program(steps, tuple(returns)), gone, operand)
+
+    return edit
+
+
+def without_unused_inputs(case: Case) -> Case:
+    while case.program is not None:
+        used = {var.index for var in (*_reads(case.program.steps), *case.program.returns)}
+        gone = next((index for index in range(len(case.args)) if index not in used), None)
+        if gone is None:
+            break
+        case = _renumbered(case, case.args[:gone] + case.args[gone + 1 :], case.program, gone, None)
+    return case
+
+
+def _reads(steps: Sequence[Any]) -> Iterator[Var]:
+    for step in steps:
+        yield from leaves((step.args, step.kwargs), Var)
+
+
+def _renumbered(case: Case, args: tuple[Any, ...], program: Program, gone: int, instead: Var | None) -> Case:
+    def shift(var: Var) -> Var:
+        var = instead if var.index == gone and instead else var
+        return Var(var.index - (var.index > gone))
+
+    steps = tuple(
+        replace(s, args=substitute(s.args, Var, shift), kwargs=substitute(s.kwargs, Var, shift)) for s in program.steps
+    )
+    return replace(case, args=args, program=Program(steps, tuple(map(shift, program.returns))), choices=())

@@ -1,0 +1,123 @@
+"""Which property of the values a failure needs. Each is found by treating the values so that they lack it."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from opparity._cases.case import Case, Drawn, Tensor
+from opparity._cases.values import values_of
+from opparity._explain import edits
+from opparity._explain.conditions import Condition
+from opparity._explain.lab import Lab, passed
+
+_LARGE, _SMALL = 8.0, 0.05
+
+
+class _Feature(NamedTuple):
+    text: str
+    key: str
+    present: Callable[[torch.Tensor], torch.Tensor]
+    treat: edits.Change
+
+
+def _replacing(text: str, key: str, present: Callable[[torch.Tensor], torch.Tensor], instead: float = 1.25) -> _Feature:
+    return _Feature(text, key, present, lambda v: v.masked_fill(present(v), instead))
+
+
+def _has_ties(values: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(values.unique().numel() < values.numel())
+
+
+def _has_large_mean(values: torch.Tensor) -> torch.Tensor:
+    finite = values.nan_to_num(0, 0, 0)
+    return (
+        (finite.mean().abs() > 8 * finite.std(correction=0))
+        & (finite.mean().abs() > _LARGE)
+        & (finite.std(correction=0) > 0)
+    )
+
+
+_FEATURES = (
+    _replacing("{} has a NaN", "nan", torch.isnan),
+    _replacing("{} has an infinity", "inf", torch.isinf),
+    _Feature("{} has a large mean", "mean", _has_large_mean, lambda v: v - v.mean()),
+    _Feature("|{}| > ", "large", lambda v: v.isfinite() & (v.abs() > _LARGE), lambda v: _clamped(v, 0, 3)),
+    _Feature("|{}| < ", "small", lambda v: (v != 0) & (v.abs() < _SMALL), lambda v: _clamped(v, 0.5, math.inf)),
+    _replacing("{} has a zero", "zero", lambda v: v == 0),
+    _Feature("{} is negative", "negative", lambda v: v < 0, torch.abs),
+    _Feature("{} has ties", "ties", _has_ties, lambda v: v + torch.arange(v.numel()).view(v.shape)),
+)
+
+
+def value_conditions(lab: Lab, case: Case) -> list[Condition]:
+    conditions = []
+    for name, spec in case.arguments.items():
+        if spec.numel == 0 or spec.dtype == torch.bool or spec.dtype.is_complex:
+            continue
+        for feature in _features(spec):
+            if feature.present(_numbers(spec)).any() and _cured(lab, case, name, feature.treat):
+                text = feature.text.format(name)
+                text += _threshold(lab, case, name, feature.key == "large") if feature.key in ("large", "small") else ""
+                conditions.append(Condition(text, f"{feature.key} {name}", _has(name, feature)))
+                break
+    if conditions:
+        return conditions
+    redrawn = case.map(lambda name, t: replace(t, values=Drawn("normal", len(name))) if _is_free(case, name) else t)
+    if redrawn != case and passed(lab.outcomes([redrawn])[0]):
+        return [Condition("with particular values", "values", lambda _: True)]
+    return []
+
+
+def _features(spec: Tensor) -> Iterator[_Feature]:
+    for special in spec.domain.also:
+        yield _replacing(f"{{}} holds {special}", "special", lambda v, s=special: v == s, spec.domain.low)  # type: ignore[misc]
+    yield from _FEATURES
+
+
+def _is_free(case: Case, name: str) -> bool:
+    spec = case.tensors[name]
+    return name in case.arguments and spec.inexact and spec.storage is None and spec.domain.structure != "constant"
+
+
+def _numbers(spec: Tensor) -> torch.Tensor:
+    return values_of(spec).double()
+
+
+def _cured(lab: Lab, case: Case, name: str, treat: edits.Change) -> bool:
+    probe = edits.revalued(name, lambda values: treat(values.double()))(case)
+    return probe is not None and passed(lab.outcomes([probe])[0])
+
+
+def _has(name: str, feature: _Feature) -> Callable[[Case], bool]:
+    def holds(case: Case) -> bool:
+        spec = case.tensors.get(name)
+        return (
+            spec is not None
+            and spec.numel > 0
+            and not spec.dtype.is_complex
+            and bool(feature.present(_numbers(spec)).any())
+        )
+
+    return holds
+
+
+def _clamped(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    return torch.where(values.isfinite(), values.sign() * values.abs().clamp(low, high), values)
+
+
+def _threshold(lab: Lab, case: Case, name: str, large: bool) -> str:
+    """The most extreme magnitude that still passes, by bisection of its logarithm."""
+    sizes = _numbers(case.tensors[name]).abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    good, bad = (3.0, sizes.max().item()) if large else (0.5, sizes.min().item())
+    for _ in range(12):
+        if abs(math.log(bad / good)) < 0.03:
+            break
+        middle = math.sqrt(good) * math.sqrt(bad)
+        low, high = (0, middle) if large else (middle, math.inf)
+        cured = _cured(lab, case, name, lambda values: _clamped(values, low, high))  # noqa: B023 (called at once)
+        good, bad = (middle, bad) if cured else (good, middle)
+    return f"{float(f'{good:.2g}'):g}".replace("e+", "e").replace("e0", "e").replace("e-0", "e-")

@@ -1,0 +1,69 @@
+"""Situations in which honest implementations may disagree by any amount."""
+
+import torch
+
+from opparity._cases.case import leaves
+from opparity._judge.precision import accumulator, inexact
+from opparity._judge.replay import Arguments, invoke
+from opparity._judge.tape import Node
+
+
+class Audit:
+    """Looks at every operator's arguments during an exact replay."""
+
+    def __init__(self) -> None:
+        self.doubt: str | None = None
+        """Why no mismatch can be blamed on the subject."""
+        self.ties = False
+        """Whether an operator picked among tied elements, so that the gradient may go to any of them."""
+        self.squares_out_of_range = False
+        """Whether a fused operator that may square its arguments would leave the range by doing so."""
+
+    def __call__(self, node: Node, arguments: Arguments) -> Arguments:
+        meaning = node.semantics
+        if meaning.unordered:
+            values = arguments["self"]
+            self.ties |= values.unique().numel() < values.numel()
+        if not (meaning.exact or meaning.pointwise or meaning.cast) and node.drawn is None:
+            self._accumulating(node, arguments)
+        return arguments
+
+    def _accumulating(self, node: Node, arguments: Arguments) -> None:
+        meaning = node.semantics
+        data = {name: value for name, value in arguments.items() if "mask" not in name and name != "attn_bias"}
+        sizes = [tensor.abs() for tensor in leaves(data, torch.Tensor) if inexact(tensor.dtype) and tensor.numel()]
+        multiplies_by_zero = meaning.kind == "convolution" or meaning.dense or meaning.resampling
+        if (multiplies_by_zero or "attention" in meaning.name) and not all(size.isfinite().all() for size in sizes):
+            self.doubt = "where a non-finite input spreads to depends on the algorithm"
+        dtype = next(ref.dtype for ref in node.results if ref and inexact(ref.dtype))
+        info = torch.finfo(dtype if meaning.scattering else accumulator(dtype))
+        sizes = [size.nan_to_num(0, 0, 0) for size in sizes]
+        adds = meaning.summing or meaning.dense or meaning.resampling
+        if meaning.name in ("prod", "cumprod") and sizes:
+            logs = sizes[0].where(sizes[0] > 0, 1).log()
+            along = logs.flatten() if "dim" not in arguments or not logs.ndim else logs.movedim(arguments["dim"], -1)
+            up, down = along.clamp(min=0).sum(-1).max().exp(), along.clamp(max=0).sum(-1).min().exp()
+            if up > torch.finfo(dtype).max or down < torch.finfo(dtype).tiny:
+                self.doubt = "whether the product leaves the range depends on the order of its factors"
+        elif adds and _largest_partial_sum(node, arguments, sizes) > info.max:
+            self.doubt = "whether the sum overflows depends on the order of its terms"
+        if not meaning.summing:
+            out_of_range = (
+                (s.square() * meaning.depth > info.max) | ((s > 0) & (s.square() < info.tiny)) for s in sizes
+            )
+            self.squares_out_of_range |= any(mask.any() for mask in out_of_range)
+
+
+def _largest_partial_sum(node: Node, arguments: Arguments, sizes: list[torch.Tensor]) -> float:
+    meaning = node.semantics
+    largest = sorted((size.max().item() for size in sizes), reverse=True) or [0]
+    if meaning.kind and len(largest) > 1 and largest[0] * largest[1] * meaning.depth > 1e30:
+        absolute = {
+            name: value.abs().nan_to_num(0, 0, 0).to(value.dtype) if isinstance(value, torch.Tensor) else value
+            for name, value in arguments.items()
+        }
+        results = invoke(node, absolute)
+        return max(
+            (result.abs().max().item() for result in results if result is not None and result.numel()), default=0
+        )
+    return 0 if meaning.kind else largest[0] * meaning.depth

@@ -1,0 +1,102 @@
+"""How far rounding alone can move each element, measured by rerunning the oracle with jitter."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+
+from opparity._judge.memory import Diverged
+from opparity._judge.noise import Style
+from opparity._judge.observation import Slot
+from opparity._judge.oracles import Oracle, Values
+from opparity._judge.precision import inexact
+
+WIDTH = 10
+"""How many envelopes an honest result may lie from the oracle."""
+_FIRST_RERUNS, _MORE_RERUNS, _INNER_RERUNS, _MIRRORED_PAIRS = 6, 10, 8, 4
+_LOUD = 10
+
+
+class Envelope:
+    """Each estimate is made on first use. An element that jitter leaves open has an infinite envelope."""
+
+    def __init__(self, oracle: Oracle, seed: int) -> None:
+        self._oracle, self._seed = oracle, seed
+        self.diverged = False
+        """Whether jitter alone changed the course of some rerun."""
+
+    @cached_property
+    def first(self) -> Values:
+        return self._spread(self._style(n, rounded=n % 2 == 1) for n in range(_FIRST_RERUNS))
+
+    @cached_property
+    def full(self) -> Values:
+        """With more reruns, the insides of fused operators, and jumps that lie just out of reach."""
+        more = self._spread(self._style(100 + n, rounded=n % 2 == 1) for n in range(_MORE_RERUNS))
+        inner = self._spread(self._style(200 + n, inside=True) for n in range(_INNER_RERUNS))
+        jumps = self._jumps()
+        total = _FIRST_RERUNS + _MORE_RERUNS
+        return {
+            slot: torch.maximum(
+                torch.hypot(
+                    self.first[slot] * (_FIRST_RERUNS / total) ** 0.5, more[slot] * (_MORE_RERUNS / total) ** 0.5
+                ),
+                inner[slot],
+            )
+            + jumps[slot] * 1.5 / WIDTH
+            for slot in self.first
+        }
+
+    @cached_property
+    def range_error(self) -> Values:
+        """How far overflow and underflow of intermediates move each element."""
+        return self._spread(Style(self._seed, limited=True, inside=inside, rounded=True) for inside in (False, True))
+
+    @cached_property
+    def drift(self) -> Values:
+        """How far adding up every sum term by term moves each element."""
+        return self._spread(Style(self._seed, in_order=True, inside=inside) for inside in (False, True))
+
+    def _style(self, number: int, gain: float = 1, **flags: bool) -> Style:
+        return Style(self._seed * 1000 + number, gain, **flags)
+
+    def _spread(self, styles: Iterable[Style]) -> Values:
+        norms = self._zeros()
+        count = 0
+        for style in styles:
+            if (errors := self._errors(style)) is not None:
+                count += 1
+                norms = {slot: torch.hypot(norm, errors[slot].abs()) for slot, norm in norms.items()}
+        return {slot: norm / max(count, 1) ** 0.5 for slot, norm in norms.items()}
+
+    def _jumps(self) -> Values:
+        """Loud jitter and its mirror image cancel where the function is smooth. What is left is a jump."""
+        jumps = self._zeros()
+        for number in range(300, 300 + _MIRRORED_PAIRS):
+            up, down = (self._errors(self._style(number, gain)) for gain in (_LOUD, -_LOUD))
+            if up is not None and down is not None:
+                even = {slot: (up[slot] + down[slot]).abs().nan_to_num(torch.inf, torch.inf) for slot in jumps}
+                jumps = {slot: torch.maximum(jump, even[slot]) for slot, jump in jumps.items()}
+        return jumps
+
+    def _zeros(self) -> Values:
+        return {slot: torch.zeros(value.shape, dtype=torch.float64) for slot, value in self._oracle.values.items()}
+
+    def _errors(self, style: Style) -> dict[Slot, torch.Tensor] | None:
+        exact = self._oracle.values
+        try:
+            values = self._oracle.rerun(style)
+        except Diverged:
+            values = {}
+        if any(slot not in values or values[slot].shape != exact[slot].shape for slot in exact):
+            self.diverged |= abs(style.gain) == 1
+            return None
+        return {slot: _error(values[slot], exact[slot]) for slot in exact}
+
+
+def _error(value: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    if not inexact(exact.dtype):
+        return torch.zeros(exact.shape, dtype=torch.float64).masked_fill(value != exact, torch.inf)
+    error = value - exact
+    same = (value == exact) | (value.isnan() & exact.isnan())
+    return error.masked_fill(~error.isfinite(), torch.inf).masked_fill(same, 0)

@@ -1,0 +1,246 @@
+"""The verdict on one value. `docs/judge.md` gives the reasoning."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opparity._cases.values import extreme
+from opparity._core.settings import Settings
+from opparity._judge.envelope import WIDTH, Envelope
+from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
+from opparity._judge.oracles import Oracle, oracle_for
+from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
+
+SWAMPED = "rounding error is as large as the result"
+_LIBRARY_UNITS = 16
+"""Good vector libraries are up to about 4 ulps off in one function, and many operators call two."""
+_EAGER_SHARE = 0.25
+_SMALL = 0.01
+"""An error below this share of the output's typical size is `imprecise`."""
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """The worst element that rounding does not explain."""
+
+    index: tuple[int, ...]
+    got: Any
+    expected: Any
+    allowed: float
+    count: int
+    shape: tuple[int, ...]
+    small: bool
+    eager: Any = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    deviation: Deviation | None = None
+    doubt: str | None = None
+    """Why neither a pass nor a failure would mean anything."""
+    resolution: float | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """One value in float64, beside what it is compared with."""
+
+    got: torch.Tensor
+    expected: torch.Tensor
+    eager: torch.Tensor | None
+    dtype: torch.dtype
+    error: torch.Tensor
+    eager_error: torch.Tensor
+    slack: torch.Tensor
+
+    def allowed(self, envelope: torch.Tensor) -> torch.Tensor:
+        return self.slack + WIDTH * (envelope + _EAGER_SHARE * self.eager_error.nan_to_num(0, 0, 0))
+
+
+class Judge:
+    """Judges the values of one case. The oracle and the envelope are worked out only when a value needs them."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        eager: Observation | None,
+        inputs: dict[str, torch.Tensor],
+        settings: Settings,
+        grants: Grants,
+        seed: int,
+    ) -> None:
+        """`eager` is None when it is eager itself that is being judged."""
+        self._experiment, self._eager, self._inputs = experiment, eager, inputs
+        self._settings, self._grants, self._seed = settings, grants, seed
+
+    @cached_property
+    def oracle(self) -> Oracle:
+        return oracle_for(self._experiment, self._grants)
+
+    @cached_property
+    def envelope(self) -> Envelope:
+        return Envelope(self.oracle, self._seed)
+
+    @cached_property
+    def extreme_inputs(self) -> bool:
+        return any(extreme(values) for values in self._inputs.values())
+
+    def compare(
+        self, slot: Slot, got: torch.Tensor, measure: bool = False, expected: torch.Tensor | None = None
+    ) -> Verdict:
+        """`expected` replaces the oracle's value with a second opinion, and keeps its envelope."""
+        eager = None if self._eager is None else as_tensor(self._eager.get(slot))
+        agrees = eager is not None and identical(got, eager)
+        if got.numel() == 0 or (agrees and not (measure and inexact(got.dtype))):
+            return Verdict()
+        exact = self.oracle.values.get(slot)
+        if exact is None or exact.shape != got.shape:
+            return Verdict(doubt=None if agrees else "rounding decides the shape of the result")
+        comparison = self._comparison(slot, got, exact if expected is None else expected, eager)
+        if self._settings.rtol is not None or self._settings.atol is not None:
+            return self._by_tolerance(comparison)
+        verdict = self._by_envelope(slot, comparison, measure)
+        if self.oracle.weakness and not agrees:
+            return replace(verdict, note=f"a weaker judge was used, because the reference {self.oracle.weakness}")
+        return verdict
+
+    def _comparison(
+        self, slot: Slot, got: torch.Tensor, expected: torch.Tensor, eager: torch.Tensor | None
+    ) -> _Comparison:
+        dtype = got.dtype
+        got, expected = got.to(wide(dtype)), expected.to(wide(dtype))
+        eager = None if eager is None else eager.to(wide(dtype))
+        loose = self.oracle.accumulates or dtype.is_complex
+        error = _distance(got, expected, dtype, loose)
+        eager_error = torch.zeros_like(error)
+        if eager is not None:
+            error = error.masked_fill((got == eager) | ((got != got) & (eager != eager)), 0)
+            eager_error = _distance(eager, expected, dtype, loose) * inexact(dtype)
+        if slot.kind in ("gradient", "second"):
+            # There is no derivative at an infinite input or of an infinite size, only conventions.
+            error = error.masked_fill(~(expected.isfinite() & self._inputs[slot.name].isfinite()), 0)
+        return _Comparison(got, expected, eager, dtype, error, eager_error, _slack(expected, dtype))
+
+    def _by_tolerance(self, comparison: _Comparison) -> Verdict:
+        c, settings = comparison, self._settings
+        if not inexact(c.dtype):
+            return Verdict(_deviation(c, c.error > 0, c.slack))
+        allowed = (settings.atol or 0) + (settings.rtol or 0) * c.expected.abs().nan_to_num(0, 0, 0)
+        wrong = c.error > allowed
+        for other in (c.expected.to(c.dtype).to(c.got.dtype), c.eager):
+            if other is not None:
+                wrong &= _distance(c.got, other, c.dtype, False) > allowed
+        return Verdict(_deviation(c, wrong, allowed), resolution=_resolution(c, allowed, 0.5))
+
+    def _by_envelope(self, slot: Slot, comparison: _Comparison, measure: bool) -> Verdict:
+        c = comparison
+        close = bool((c.error <= c.slack).all())
+        if close and not measure:
+            return Verdict()
+        allowed = c.allowed(self.envelope.first[slot])
+        if not (c.error <= allowed).all():
+            allowed = c.allowed(self.envelope.full[slot])
+        wrong = ~(c.error <= allowed)
+        if wrong.any():
+            return self._blame(slot, c, wrong, allowed)
+        if not close and _swamped(c, allowed):
+            return Verdict(doubt=SWAMPED)
+        eager_is_off = measure and bool((c.eager_error > c.slack + WIDTH * self.envelope.first[slot]).any())
+        eager_is_off = eager_is_off and bool((c.eager_error > c.slack + WIDTH * self.envelope.full[slot]).any())
+        note = "eager itself is further from float64 than rounding explains" if eager_is_off else None
+        return Verdict(resolution=_resolution(c, allowed, 0.5), note=note)
+
+    def _blame(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> Verdict:
+        """Rule out everything that is not the subject's fault."""
+        audit = self.oracle.audit
+        if doubt := audit.doubt or self._derivative_doubt(slot):
+            return Verdict(doubt=doubt)
+        if self.envelope.diverged:
+            return Verdict(doubt="rounding decides the course of the computation")
+        eager_is_off = c.eager is None or bool((c.eager_error > c.slack + WIDTH * self.envelope.full[slot]).any())
+        if eager_is_off:
+            out_of_range = (self.envelope.range_error[slot] > c.slack) | audit.squares_out_of_range
+            wrong &= ~out_of_range
+        if self.extreme_inputs and all(values.isfinite().all() for values in self._inputs.values()):
+            # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
+            wrong &= ~c.expected.isnan()
+        if not wrong.any():
+            return Verdict(doubt="an intermediate overflows or underflows, in eager too")
+        if (c.error <= allowed + 4 * self.envelope.drift[slot])[wrong].all():
+            return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
+        return Verdict(_deviation(c, wrong, allowed))
+
+    def _derivative_doubt(self, slot: Slot) -> str | None:
+        if slot.kind not in ("gradient", "second"):
+            return None
+        if self.oracle.audit.ties:
+            return "the gradient may go to any of several tied elements"
+        outputs = (value for key, value in self.oracle.values.items() if key.kind == "output")
+        if any(values.isnan().any() for values in self._inputs.values()) or not all(
+            v.isfinite().all() for v in outputs
+        ):
+            return "there is no derivative where the inputs or outputs are not finite"
+        return None
+
+
+def _slack(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The error that needs no explanation: the result's own rounding, a library's few ulps, and underflow."""
+    if not inexact(dtype):
+        return torch.zeros(expected.shape, dtype=torch.float64)
+    info = torch.finfo(dtype)
+    underflow = info.tiny * info.eps if info.tiny > 1e-30 else 4 * info.tiny
+    relative = 2 * unit(dtype) + _LIBRARY_UNITS * unit(accumulator(dtype))
+    return expected.abs().nan_to_num(0, 0, 0) * relative + underflow
+
+
+def _distance(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, loose: bool) -> torch.Tensor:
+    """With `loose`, one non-finite value is as good as another."""
+    if not inexact(dtype):
+        return (got != expected).double()
+    largest = torch.finfo(dtype).max
+    distance = (got - expected).abs().nan_to_num(torch.inf, torch.inf)
+    if not dtype.is_complex:
+        overflowed = got.isinf() & expected.isfinite() & (got.sign() == expected.sign())
+        distance = torch.where(overflowed, (largest - expected.abs()).clamp(min=0), distance)
+    same = (got == expected) | (got.isnan() & expected.isnan())
+    if loose:
+        same |= ~got.isfinite() & ~(expected.abs() <= largest)
+    return distance.masked_fill(same, 0)
+
+
+def _resolution(c: _Comparison, allowed: torch.Tensor, quantile: float) -> float | None:
+    if not inexact(c.dtype):
+        return None
+    size = c.expected.abs()
+    ratios = (allowed / size)[(size > 0) & size.isfinite()]
+    return ratios.kthvalue(int(quantile * (len(ratios) - 1)) + 1).values.item() if len(ratios) else None
+
+
+def _swamped(c: _Comparison, allowed: torch.Tensor) -> bool:
+    """Whether even zeros would have passed almost everywhere."""
+    if allowed.isinf().double().mean() > 0.9:
+        return True
+    return (_resolution(c, allowed, 0.1) or 0) >= 1
+
+
+def _deviation(c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> Deviation | None:
+    if not wrong.any():
+        return None
+    excess = (c.error / allowed.clamp(min=1e-300)).masked_fill(~wrong, -1)
+    index = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape)) if excess.ndim else ()
+    small = False
+    if inexact(c.dtype):
+        size = c.expected.abs().nan_to_num(0, 0, 0)
+        small = bool((c.error <= _SMALL * torch.maximum(size, size.median()))[wrong].all())
+    eager = None if c.eager is None else c.eager[index].item()
+    got, expected = c.got[index].item(), c.expected[index].item()
+    if inexact(c.dtype) and not _holds(c.dtype, expected):
+        expected = c.expected[index].to(c.dtype).item()
+    return Deviation(index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager)
+
+
+def _holds(dtype: torch.dtype, value: complex) -> bool:
+    return not abs(value) > torch.finfo(dtype).max

@@ -1,0 +1,85 @@
+"""What one run of a call leaves behind, as a flat table."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+
+class Slot(NamedTuple):
+    """Where a value was seen. An output's name is its path, such as `[0]['loss']`; any other's is its tensor's."""
+
+    kind: Literal["output", "input", "gradient", "second"]
+    name: str
+
+    def __str__(self) -> str:
+        words = {"output": "result{}", "input": "{} after the call", "gradient": "the gradient of {}"}
+        return words.get(self.kind, "the second derivative in {}").format(self.name)
+
+
+Observation = dict[Slot, Any]
+
+
+class Staged(NamedTuple):
+    """A run of the reference that is ready to start, on tensors of its own."""
+
+    tensors: dict[str, torch.Tensor]
+    run: Callable[[], Observation]
+
+
+class Experiment(Protocol):
+    def __call__(self, change: Callable[[str, torch.Tensor], torch.Tensor] | None = None) -> Staged:
+        """Stage the reference, with `change(name, tensor)` in place of each input."""
+
+
+def outputs_of(result: Any) -> Observation:
+    return {Slot("output", path): leaf for path, leaf in _flatten(result, "")}
+
+
+def _flatten(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        children = [(f"[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, tuple | list):
+        children = [(f"[{index}]", item) for index, item in enumerate(value)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = [(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
+    else:
+        yield path, value
+        return
+    for step, child in children:
+        yield from _flatten(child, path + step)
+
+
+def is_numpy(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+
+
+def as_tensor(value: Any) -> torch.Tensor | None:
+    """A leaf's numbers as a plain CPU tensor, or None if it has none."""
+    if is_numpy(value):
+        return torch.from_numpy(np.array(value, order="C"))
+    if isinstance(value, float | complex):
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.complex128)
+    if not isinstance(value, torch.Tensor):
+        return None
+    value = value.detach()
+    if value.is_nested:
+        with warnings.catch_warnings(action="ignore"):
+            value = value.to_padded_tensor(0)
+    if value.is_quantized:
+        value = value.dequantize()
+    if value.layout != torch.strided:
+        value = value.to_dense()
+    return value.cpu().resolve_conj().resolve_neg()
+
+
+def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Equal everywhere, with NaN equal to NaN."""
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    if left.dtype.itemsize == 1 and left.is_floating_point():
+        left, right = left.float(), right.float()
+    return torch.equal(left, right) or bool(((left == right) | ((left != left) & (right != right))).all())

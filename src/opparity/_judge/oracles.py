@@ -1,0 +1,192 @@
+"""The reference in float64: by replaying its tape, or as a black box when it has none."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+
+from opparity._cases.case import leaves, substitute
+from opparity._judge.doubts import Audit
+from opparity._judge.memory import Diverged
+from opparity._judge.noise import Noise, Style, limit
+from opparity._judge.observation import Experiment, Observation, Slot, as_tensor
+from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
+from opparity._judge.replay import Arguments, Replay
+from opparity._judge.tape import Node, Recorder, Ref, Unrecordable
+
+Values = dict[Slot, torch.Tensor]
+
+
+class Oracle(Protocol):
+    values: Values
+    weakness: str | None
+    """Why this oracle is milder than the full one."""
+    accumulates: bool
+    has_derivative: bool
+    """Whether `nudged` is accurate enough to difference, and its derivative is meant to be the gradient."""
+
+    @property
+    def audit(self) -> Audit: ...
+
+    def rerun(self, style: Style) -> Values:
+        """Raises `Diverged` when the perturbation changes the course of the run."""
+
+    def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
+        """Some of the values, with `step` added to one input."""
+
+
+def oracle_for(experiment: Experiment, grants: Grants) -> Oracle:
+    try:
+        return TapeOracle(experiment, grants)
+    except Unrecordable as error:
+        reason = str(error)
+    except Exception:
+        reason = "cannot be replayed operator by operator"
+    return BlackBoxOracle(experiment, grants, reason)
+
+
+class TapeOracle:
+    def __init__(self, experiment: Experiment, grants: Grants) -> None:
+        recorder, staged = Recorder(), experiment()
+        self._inputs = {name: recorder.ref(tensor) for name, tensor in staged.tensors.items()}
+        with engines_off():
+            seen = recorder.record(staged.run)
+        self._tape, self._grants = recorder.tape, grants
+        tensors = {slot: value for slot, value in seen.items() if isinstance(value, torch.Tensor)}
+        self._refs = dict(zip(tensors, recorder.finish(list(tensors.values())), strict=True))
+        self._numbers = self._python_numbers(seen)
+        exact = Replay(self._tape, Style(), grants)
+        self.values = self._run(exact, Style())
+        self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
+        self.accumulates = any(node.semantics.depth > 1 for node in self._tape.nodes)
+        self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
+
+    @cached_property
+    def audit(self) -> Audit:
+        audit = Audit()
+        Replay(self._tape, Style(), self._grants).run(list(self._refs.values()), audit)
+        return audit
+
+    def rerun(self, style: Style) -> Values:
+        return self._run(Replay(self._tape, style, self._grants), style)
+
+    def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
+        replay = Replay(self._tape, Style(), self._grants)
+        replay.memory.write(self._inputs[name], replay.memory.read(self._inputs[name]) + step)
+
+        def hold_constants(node: Node, arguments: Arguments) -> Arguments:
+            pairs = iter(zip(leaves(node.arguments, Ref), self._constants.get(id(node), ()), strict=False))
+            held = [constant if ref.constant and inexact(ref.dtype) else None for ref, constant in pairs]
+            return substitute(arguments, torch.Tensor, lambda tensor: _first(held.pop(0) if held else None, tensor))
+
+        return dict(zip(slots, replay.run([self._refs[slot] for slot in slots], hold_constants), strict=True))
+
+    @cached_property
+    def _constants(self) -> dict[int, list[torch.Tensor | None]]:
+        """The arguments that `detach` or `no_grad` hid from autograd, as they were."""
+        found: dict[int, list[torch.Tensor | None]] = {}
+
+        def keep(node: Node, arguments: Arguments) -> Arguments:
+            if not node.backward:
+                pairs = zip(leaves(node.arguments, Ref), leaves(arguments, torch.Tensor), strict=True)
+                found[id(node)] = [tensor.clone() if ref.constant else None for ref, tensor in pairs]
+            return arguments
+
+        Replay(self._tape, Style(), self._grants).run(list(self._refs.values()), keep)
+        return found
+
+    def _python_numbers(self, seen: Observation) -> Values:
+        """A float from `.item()` is traced to its tensor. Any other is kept as it is."""
+        numbers = {}
+        for slot, value in seen.items():
+            if isinstance(value, float) and value in self._tape.items:
+                self._refs[slot] = self._tape.items[value]
+            elif slot not in self._refs and (tensor := as_tensor(value)) is not None:
+                numbers[slot] = tensor.to(wide(tensor.dtype))
+        return numbers
+
+    def _run(self, replay: Replay, style: Style) -> Values:
+        values = dict(zip(self._refs, replay.run(list(self._refs.values())), strict=True))
+        if self._numbers:
+            read = [unit(ref.dtype) for ref in self._tape.items.values()]
+            depth = max((node.semantics.depth for node in self._tape.nodes), default=1)
+            amount = max(read, default=0) * 2 + bool(read) * unit(torch.float32) * math.sqrt(depth)
+            noise = Noise(style)
+            values |= {slot: noise.relative(number, amount) for slot, number in self._numbers.items()}
+        return values
+
+
+class BlackBoxOracle:
+    """Jitters only the inputs and outputs, and takes the longest axis for the depth."""
+
+    accumulates = True
+
+    def __init__(self, experiment: Experiment, grants: Grants, reason: str) -> None:
+        self._experiment, self._grants = experiment, grants
+        self.audit = Audit()
+        tensors = experiment().tensors.values()
+        self._dtype = max((t.dtype for t in tensors if inexact(t.dtype)), key=unit, default=torch.float32)
+        self._depth = max((max(tensor.shape, default=1) for tensor in tensors), default=1)
+        self._widens = True
+        try:
+            self.values = self.rerun(Style())
+        except Diverged:
+            self._widens = False
+            self.values = self.rerun(Style())
+        self.weakness: str | None = reason if self._widens else f"{reason}, and does not run in float64"
+        self.has_derivative = self._widens and self._is_precise
+
+    def rerun(self, style: Style) -> Values:
+        noise = Noise(style)
+        granted = max(self._grants.everywhere, self._grants.matmul)
+        amount = math.hypot(max(unit(self._dtype), granted), unit(accumulator(self._dtype)) * math.sqrt(self._depth))
+
+        def change(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            shaken = noise.relative(tensor.cpu().to(wide(tensor.dtype)), amount)
+            return shaken.to(tensor.device, shaken.dtype if self._widens else tensor.dtype)
+
+        values = {slot: noise.relative(value, amount) for slot, value in self._observe(change).items()}
+        return {slot: limit(value, self._dtype) for slot, value in values.items()} if style.limited else values
+
+    def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
+        def change(key: str, tensor: torch.Tensor) -> torch.Tensor:
+            return (
+                tensor.to(wide(tensor.dtype)) + step.to(tensor.device) if key == name else tensor.to(wide(tensor.dtype))
+            )
+
+        return self._observe(change)
+
+    @property
+    def _is_precise(self) -> bool:
+        """A reference that casts down inside gives float64 results that float32 can hold."""
+        outputs = [value for slot, value in self.values.items() if slot.kind == "output" and value.is_floating_point()]
+        return all((value.float() != value).any() for value in outputs)
+
+    def _observe(self, change: Any) -> Values:
+        try:
+            seen = self._experiment(lambda name, tensor: change(name, tensor.detach()).contiguous()).run()
+        except Exception as error:
+            raise Diverged from error
+        tensors = {slot: as_tensor(value) for slot, value in seen.items()}
+        return {slot: tensor.to(wide(tensor.dtype)) for slot, tensor in tensors.items() if tensor is not None}
+
+
+@contextlib.contextmanager
+def engines_off() -> Iterator[None]:
+    """Without oneDNN and cuDNN, whose fused operators have no float64 kernels."""
+    engines: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
+    before = [engine.enabled for engine in engines]
+    try:
+        for engine in engines:
+            engine.enabled = False
+        yield
+    finally:
+        for engine, enabled in zip(engines, before, strict=True):
+            engine.enabled = enabled
+
+
+def _first(preferred: torch.Tensor | None, otherwise: torch.Tensor) -> torch.Tensor:
+    return otherwise if preferred is None else preferred

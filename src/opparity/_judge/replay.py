@@ -1,0 +1,291 @@
+"""Runs a tape in float64, on contiguous copies, with or without the jitter that stands in for rounding."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from opparity import _torch_private as private
+from opparity._cases.case import leaves, substitute
+from opparity._judge.memory import Diverged, Memory
+from opparity._judge.noise import Noise, Style, limit, rms
+from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
+from opparity._judge.semantics import argument
+from opparity._judge.tape import Node, Recorder, Ref, Tape, result_tensors
+
+Arguments = dict[str, Any]
+Results = list[Any]
+Inspect = Callable[[Node, Arguments], Arguments]
+_HALF_SUBNORMAL = 2.0**-25
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """A fused operator's decomposition, recorded on the arguments that the operator first had."""
+
+    tape: Tape
+    results: list[Ref]
+    exact: list[torch.Tensor]
+
+
+class Replay:
+    def __init__(self, tape: Tape, style: Style, grants: Grants, dtype: torch.dtype | None = None) -> None:
+        """With `dtype`, every operator rounds as if it had that dtype."""
+        self.memory = Memory(tape)
+        self.narrowed = False
+        """Whether some operator had no float64 kernel and ran in its own dtype."""
+        self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
+        self._noise = Noise(style)
+
+    def run(self, wanted: Sequence[Ref], inspect: Inspect | None = None) -> list[torch.Tensor]:
+        """The final values of `wanted`. `inspect` sees each operator's arguments and may replace them."""
+        for node, dead in _schedule(self._tape, wanted):
+            arguments = substitute(node.arguments, Ref, self.memory.read)
+            results = self._evaluate(node, inspect(node, arguments) if inspect else arguments)
+            for ref, values in zip(node.results, results, strict=True):
+                if ref is not None and 0 not in ref.shape:
+                    self.memory.write(ref, limit(values, self._nominal(ref)) if self._style.limited else values)
+                elif ref is not None and values is not None and values.numel() and node.semantics.exact:
+                    raise Diverged
+            for storage in dead:
+                self.memory.release(storage)
+        return [self.memory.read(ref).contiguous() for ref in wanted]
+
+    def _nominal(self, ref: Ref) -> torch.dtype:
+        return self._dtype or ref.dtype
+
+    def _evaluate(self, node: Node, arguments: Arguments) -> Results:
+        meaning, style = node.semantics, self._style
+        if node.drawn is not None:
+            drawn = iter(node.drawn)
+            return self._round_results(node, [ref and next(drawn).to(wide(ref.dtype)) for ref in node.results])
+        arguments = self._operands(node, arguments)
+        if meaning.unordered and style.gain:
+            return self._shuffled(node, arguments)
+        if meaning.exact or not (style.gain or style.limited or style.in_order):
+            return self._call(node, arguments)
+        if meaning.cast:
+            return self._cast(node, arguments)
+        results = self._jittered(node, arguments)
+        if style.in_order and meaning.name in ("sum", "mean"):
+            results[0] = results[0] + _drift(node, arguments, accumulator(self._working(node))).view_as(results[0])
+        if style.inside:
+            results = self._add_inner_error(node, arguments, results)
+        return self._round_results(node, results)
+
+    def _operands(self, node: Node, arguments: Arguments) -> Arguments:
+        """A pointwise operator converts its operands to one dtype, and integers can lose digits there."""
+        dtype = node.operand_dtype
+        if dtype is None or not inexact(dtype):
+            return arguments
+        alone = not any(inexact(tensor.dtype) for tensor in leaves(arguments, torch.Tensor))
+
+        def convert(value: Any) -> Any:
+            is_tensor = isinstance(value, torch.Tensor)
+            if is_tensor and not inexact(value.dtype):
+                if value.dtype == torch.bool and (node.semantics.exact or not alone):
+                    return value
+                value = value.double()
+            if not self._style.rounded or self._dtype:
+                return value
+            if is_tensor:
+                return value.to(dtype if value.is_complex() else dtype.to_real()).to(value.dtype)
+            return torch.tensor(value, dtype=torch.float64).to(dtype.to_real()).item()
+
+        operands = {name: value for name, value in arguments.items() if name not in node.written or name == "self"}
+        if node.written == ("self",) and not inexact(getattr(arguments["self"], "dtype", dtype)):
+            return arguments
+        return arguments | substitute(operands, (torch.Tensor, float), convert)
+
+    def _working(self, node: Node) -> torch.dtype:
+        """The coarsest floating dtype among the results."""
+        return max((self._nominal(ref) for ref in node.results if ref and inexact(ref.dtype)), key=unit)
+
+    def _units(self, node: Node, dtype: torch.dtype) -> tuple[float, float]:
+        """The error of one rounding, and the further error of accumulating."""
+        meaning = node.semantics
+        rounding = max(unit(dtype), self._grants.everywhere)
+        adding = rounding if meaning.scattering else min(rounding, unit(torch.float32))
+        return rounding, adding * math.sqrt(meaning.depth - 1)
+
+    def _jittered(self, node: Node, arguments: Arguments) -> Results:
+        meaning, dtype = node.semantics, self._working(node)
+        rounding, adding = self._units(node, dtype)
+        granted = self._grants.of(meaning.kind) if accumulator(dtype) == torch.float32 else 0
+        amount = math.hypot(max(rounding, granted), adding)
+
+        def jitter(name: str, values: torch.Tensor) -> torch.Tensor:
+            if self._style.limited:
+                values = limit(values, accumulator(dtype))
+            values = self._noise.relative(values, amount)
+            if meaning.dense and inexact(values.dtype):
+                return self._noise.absolute(values, amount * rms(values, _dense_axes(node)))
+            return self._noise.absolute(values, 2 * rounding) if name == "grid" else values
+
+        shaken = {name: substitute(v, torch.Tensor, lambda t, n=name: jitter(n, t)) for name, v in arguments.items()}  # type: ignore[misc]
+        results, plain = self._call(node, shaken), self._call(node, arguments)
+        # An exact argument at the edge of a domain, as in acos(1), gives no licence for NaN.
+        return [
+            torch.where(near.isfinite() & exact.isfinite(), near, exact) if _is_inexact(exact) else near
+            for near, exact in zip(results, plain, strict=True)
+        ]
+
+    def _round_results(self, node: Node, results: Results) -> Results:
+        meaning = node.semantics
+
+        def round_one(ref: Ref, values: torch.Tensor) -> torch.Tensor:
+            dtype = self._nominal(ref)
+            amount = math.hypot(*self._units(node, dtype))
+            values = self._noise.relative(values, amount)
+            if meaning.dense:
+                values = self._noise.absolute(values, amount * rms(values, _dense_axes(node)))
+            if meaning.resampling:
+                # A coordinate is off by its own rounding, which grows with the length of the axis.
+                length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
+                spatial = tuple(range(2, values.ndim))
+                values = self._noise.absolute(values, unit(accumulator(dtype)) * length * rms(values, spatial))
+            return self._noise.absolute(values, _HALF_SUBNORMAL * (values != 0)) if dtype == torch.float16 else values
+
+        pairs = zip(node.results, results, strict=True)
+        return [round_one(ref, values) if ref and _is_inexact(values) else values for ref, values in pairs]
+
+    def _cast(self, node: Node, arguments: Arguments) -> Results:
+        source = node.arguments.get("src") or leaves(node.arguments, Ref)[0]
+        results = self._call(node, arguments)
+        if not isinstance(source, Ref) or self._dtype:
+            return results
+        target = self._working(node)
+        loses = unit(source.dtype) < unit(target) if inexact(source.dtype) else source.dtype != torch.bool
+        return self._round_results(node, results) if loses else results
+
+    def _shuffled(self, node: Node, arguments: Arguments) -> Results:
+        """Break ties another way, by running on a permutation."""
+        values, axis = arguments["self"], argument(node.op, arguments, "dim")
+        if axis is None or values.ndim == 0 or len(node.results) < 2:
+            return self._call(node, arguments)
+        order = torch.randperm(values.size(axis), generator=self._noise.generator)
+        picked, positions = self._call(node, arguments | {"self": values.index_select(axis, order)})
+        return [picked, order[positions]]
+
+    def _add_inner_error(self, node: Node, arguments: Arguments, results: Results) -> Results:
+        """Only the difference that jitter makes is used, so a wrong decomposition cannot widen the envelope."""
+        if node.expansion is None:
+            node.expansion = _expand(node, _widened(node, arguments)) or False
+        if not node.expansion:
+            return results
+        inner: _Expansion = node.expansion
+        style = replace(self._style, seed=int(torch.randint(2**31, (), generator=self._noise.generator)))
+        dtype = torch.float32 if self._grants.everywhere else accumulator(self._working(node))
+        shaken = Replay(inner.tape, style, Grants(), dtype).run(inner.results)
+        errors = (
+            torch.where(exact.isfinite(), near - exact, 0) for near, exact in zip(shaken, inner.exact, strict=True)
+        )
+        return [
+            values + next(errors) if ref and inexact(ref.dtype) else values
+            for ref, values in zip(node.results, results, strict=True)
+        ]
+
+    def _call(self, node: Node, arguments: Arguments) -> Results:
+        if not node.semantics.narrow:
+            try:
+                return invoke(node, _widened(node, arguments))
+            except (RuntimeError, TypeError, AssertionError) as error:
+                if isinstance(error, torch.linalg.LinAlgError):
+                    raise Diverged from error
+        self.narrowed = True
+        refs = iter(leaves(node.arguments, Ref))
+        try:
+            results = invoke(node, substitute(arguments, torch.Tensor, lambda tensor: tensor.to(next(refs).dtype)))
+        except Exception as error:
+            raise Diverged from error
+        return [None if result is None else result.to(wide(result.dtype)) for result in results]
+
+
+def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None = None) -> Results:
+    """Call the operator on contiguous copies. Nothing that was passed in is changed."""
+    prepare = (lambda tensor: tensor) if "as_strided" in node.semantics.name else torch.Tensor.contiguous
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    arguments = {
+        key: substitute(v, torch.Tensor, copy if key in node.written else prepare) for key, v in arguments.items()
+    }
+    arguments = substitute(arguments, torch.device, lambda _: torch.device("cpu"))
+    names = list(arguments)
+    keywords = {name: arguments[name] for name in names[node.positional :]}
+    returned = (function or node.op)(*(arguments[name] for name in names[: node.positional]), **keywords)
+    results = result_tensors([arguments[name] for name in node.written], returned)
+    return results[: len(node.results)]
+
+
+def _widened(node: Node, arguments: Arguments) -> Arguments:
+    arguments = substitute(arguments, torch.dtype, wide)
+    result = next((ref for ref in node.results if ref), None)
+    takes_dtype = any(parameter.name == "dtype" for parameter in private.parameters(node.op))
+    if result and inexact(result.dtype):
+        if takes_dtype and not any(inexact(ref.dtype) for ref in leaves(node.arguments, Ref)):
+            arguments["dtype"] = wide(result.dtype)
+        if node.semantics.name == "nan_to_num":
+            info = torch.finfo(result.dtype)
+            for name, default in (("posinf", info.max), ("neginf", info.min)):
+                arguments[name] = default if arguments.get(name) is None else arguments[name]
+    if arguments.get("half_to_float"):
+        arguments["half_to_float"] = False
+    return arguments
+
+
+def _expand(node: Node, arguments: Arguments) -> _Expansion | None:
+    decomposition = private.decomposition(node.op)
+    if decomposition is None or hasattr(torch.ops.prims, node.semantics.name):
+        return None
+    recorder = Recorder()
+    arguments = substitute(arguments, torch.Tensor, torch.Tensor.contiguous)
+    try:
+        results = recorder.record(lambda: invoke(node, arguments, decomposition))
+        pairs = [(ref, result) for ref, result in zip(node.results, results, strict=True) if ref and inexact(ref.dtype)]
+        if any(ref.shape != tuple(result.shape) for ref, result in pairs):
+            return None
+        refs = recorder.finish([result for _, result in pairs])
+        return _Expansion(recorder.tape, refs, Replay(recorder.tape, Style(), Grants()).run(refs))
+    except Exception:
+        # Decompositions are written for tracing and reject some real calls. The operator then stays whole.
+        return None
+
+
+def _schedule(tape: Tape, wanted: Sequence[Ref]) -> list[tuple[Node, set[int]]]:
+    """The nodes that `wanted` depends on, each with the storages that nothing needs after it."""
+    live = {ref.storage for ref in wanted}
+    schedule = []
+    for node in reversed(tape.nodes):
+        made = {ref.storage for ref in node.results if ref}
+        if made & live:
+            used = made | {ref.storage for ref in leaves(node.arguments, Ref)}
+            schedule.append((node, used - live))
+            live |= used
+    return schedule[::-1]
+
+
+def _is_inexact(values: torch.Tensor | None) -> bool:
+    return values is not None and inexact(values.dtype)
+
+
+def _dense_axes(node: Node) -> tuple[int, ...]:
+    return tuple(node.arguments["dim"]) if "fft" in node.semantics.name else (-2, -1)
+
+
+def _drift(node: Node, arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
+    """The error of adding up a reduction's terms one after another."""
+    values = next(iter(arguments.values()))
+    axes = sorted(
+        axis % max(values.ndim, 1) for axis in arguments.get("dim") or arguments.get("dims") or range(values.ndim)
+    )
+    if values.ndim == 0 or values.numel() == 0 or not values.is_floating_point():
+        return torch.zeros(next(ref.shape for ref in node.results if ref))
+    rows = values.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)).to(dtype)
+    with np.errstate(all="ignore"):
+        error = torch.as_tensor(np.cumsum(rows.numpy(), -1)[..., -1]) - rows.double().sum(-1)
+    return error.nan_to_num(0, 0, 0) / (rows.size(-1) if node.semantics.name == "mean" else 1)

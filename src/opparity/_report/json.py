@@ -1,0 +1,25 @@
+"""The JSON that `--json` prints."""
+
+import dataclasses
+from typing import Any
+
+from opparity._core.result import Finding, Result
+
+VERSION = 1
+
+
+def of_result(result: Result) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "status": result.status,
+        "cases": result.cases,
+        "signatures": result.signatures,
+        "counts": dict(result.counts),
+        "findings": [of_finding(finding) for finding in result.findings],
+        "notes": list(result.notes),
+        "resolution": {dtype: error for dtype, error in result.resolution.items() if error < float("inf")},
+    }
+
+
+def of_finding(finding: Finding) -> dict[str, Any]:
+    return dataclasses.asdict(finding) | {"repro": str(finding.repro)}

@@ -1,0 +1,68 @@
+"""Progress and findings on a terminal, or as plain lines when piped."""
+
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from opparity._core import events
+from opparity._core.result import Finding, Result, closing_lines
+from opparity._core.vocabulary import Severity, Status
+
+_SEVERITY_STYLES = {Severity.WRONG: "bold red", Severity.EDGE: "bold yellow", Severity.IMPRECISE: "bold cyan"}
+
+
+class Terminal:
+    """A subscriber. Findings go to `out` as they are made, and the live bar to `live` if that is a terminal."""
+
+    def __init__(self, out: Console, live: Console, endless: bool) -> None:
+        self._out, self._endless = out, endless
+        columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        description = TextColumn("{task.description}", markup=False)
+        self._progress = Progress(
+            *columns,
+            description,
+            console=out if out.is_terminal else live,
+            transient=True,
+            redirect_stdout=False,
+            disable=not (out.is_terminal or live.is_terminal),
+        )
+        self._bar = self._progress.add_task("starting", total=None)
+        self._planned = 0
+
+    def __enter__(self) -> "Terminal":
+        self._progress.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Planned(cases) if not self._endless:
+                self._planned += cases
+                self._progress.update(self._bar, total=self._planned)
+            case events.Judged(name, drawn):
+                self._progress.update(self._bar, advance=drawn, description=name)
+            case events.Explaining(name):
+                self._progress.update(self._bar, description=f"shrinking failures of {name}")
+            case events.Finished(name, counts, findings):
+                shown = ", ".join(f"{counts[status]} {status}" for status in Status if counts.get(status))
+                self._print(Text.assemble((name, "bold"), f": {shown or 'no cases'}"))
+                for finding in findings:
+                    self._print(_styled(finding))
+
+    def conclude(self, result: Result) -> None:
+        *notes, verdict = closing_lines(result).splitlines()
+        self._print(Text("\n".join(["", *notes]), "dim"))
+        self._print(Text(verdict, "bold green" if result.ok else "bold red"))
+
+    def _print(self, text: Text) -> None:
+        self._out.print(text, soft_wrap=True)
+
+
+def _styled(finding: Finding) -> Text:
+    heading, _, body = str(finding).partition("\n")
+    return Text.assemble("\n", (heading, _SEVERITY_STYLES[finding.severity]), "\n", body, "\n")

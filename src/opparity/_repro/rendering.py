@@ -1,0 +1,129 @@
+"""A case's tensors and its call, as source."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from opparity._cases.case import Case, Drawn, Opaque, Record, Tensor, Var, dtype_name
+from opparity._cases.layouts import overlaps
+from opparity._cases.material import Material, poison
+from opparity._checks.calls import method_name
+from opparity._repro.literals import Sidecar, literal, tensor_literal
+
+Leaf = Callable[[Any], str]
+
+
+def argument(value: Any, leaf: Leaf) -> str:
+    """`leaf` writes tensors, variables and opaque objects."""
+    if isinstance(value, Tensor | Var | Opaque):
+        return leaf(value)
+    if isinstance(value, Record):
+        return f"{leaf(value.kind)}(**{argument(value.fields, leaf)})"
+    if type(value) in (tuple, list):
+        items = ", ".join(argument(item, leaf) for item in value)
+        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+    if type(value) is dict:
+        return "{" + ", ".join(f"{literal(key)}: {argument(item, leaf)}" for key, item in value.items()) + "}"
+    return literal(value)
+
+
+def call(function: str, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Leaf) -> str:
+    """`function` may be `.name` for a method of the first argument, or `[]` for indexing it."""
+    parts = [argument(value, leaf) for value in args]
+    for key, value in kwargs.items():
+        text = argument(value, leaf)
+        parts.append(f"{key}={text}" if key.isidentifier() else f"**{{{key!r}: {text}}}")
+    if function == "[]":
+        return f"{parts[0]}[{parts[1]}]"
+    return (
+        f"{parts[0]}{function}({', '.join(parts[1:])})"
+        if function.startswith(".")
+        else f"{function}({', '.join(parts)})"
+    )
+
+
+def statements(case: Case, own: Callable[..., str], other: Callable[..., str], leaf: Leaf) -> Iterator[str]:
+    """The body of the function under test. `own(args, kwargs, leaf)` writes a call of the subject."""
+    if case.program is None:
+        method = method_name(case)
+        written = call(f".{method}", case.args, case.kwargs, leaf) if method else own(case.args, case.kwargs, leaf)
+        yield f"return {written}"
+        return
+    values = [argument(value, leaf) for value in case.args]
+
+    def variable(value: Any) -> str:
+        return values[value.index] if isinstance(value, Var) else leaf(value)
+
+    for number, step in enumerate(case.program.steps, 1):
+        written = (
+            own(step.args, step.kwargs, variable)
+            if step.op == case.op
+            else other(step.op, step.args, step.kwargs, variable)
+        )
+        values.append(f"t{number}")
+        yield f"t{number} = {written}"
+    yield f"return {', '.join(values[var.index] for var in case.program.returns)}"
+
+
+def summary(case: Case) -> str:
+    """The call on one line, with each tensor's dtype and shape."""
+    names = iter(case.arguments)
+
+    def leaf(value: Any) -> str:
+        return next(names) if isinstance(value, Tensor) else "..."
+
+    def named(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Leaf) -> str:
+        return call(spelling(name).removeprefix("torch."), args, kwargs, leaf)
+
+    made = case.construction
+    head = call(case.op, made.args, made.kwargs, leaf) + ".eval()" * (not made.training) if made else case.op
+    lines = statements(case, lambda *rest: named(head, *rest), named, leaf)
+    text = "; ".join(lines).removeprefix("return ")
+    tensors = ", ".join(f"{name}: {dtype_name(t.dtype)}{list(t.shape)}" for name, t in case.arguments.items())
+    return f"{text} with {tensors}" if tensors else text
+
+
+def spelling(name: str) -> str:
+    return "[]" if name == "getitem" else name.removeprefix("Tensor") if name.startswith("Tensor.") else f"torch.{name}"
+
+
+def tensor_lines(material: Material, targets: dict[str, str], sidecar: Sidecar, device: str) -> Iterator[str]:
+    """Statements that build each tensor under its name in `targets`, with its strides and its aliasing."""
+    on_device = "" if device == "cpu" else f".to({device!r})"
+    built: dict[Any, str] = {}
+    for name, target in targets.items():
+        spec, key = material.specs[name], material.key(name)
+        grad = ".requires_grad_()" * spec.requires_grad
+        identity = (key, spec.shape, spec.geometry, spec.requires_grad)
+        twins = [other for other in material.specs if material.key(other) == key and material.specs[other] != spec]
+        strides, offset, extent = spec.geometry
+        window = f".as_strided({spec.shape}, {strides}{f', {offset}' * bool(offset)})"
+        if identity in built:
+            yield f"{target} = {built[identity]}"
+        elif twins:
+            if key not in built:
+                built[key] = f"storage{key}"
+                yield f"storage{key} = {tensor_literal(material.buffers[key], sidecar)}{on_device}"
+            yield f"{target} = storage{key}{window}.detach(){grad}"
+        elif spec.layout == "contiguous":
+            yield f"{target} = {_values(material, name, sidecar)}{on_device}{grad}"
+        elif overlaps(spec.shape, strides):
+            yield f"{target} = {tensor_literal(material.buffers[key], sidecar)}{on_device}{window}.detach(){grad}"
+        else:
+            fill = literal(poison(spec.dtype)) if extent > spec.numel else "0"
+            yield f"{target} = torch.full(({extent},), {fill}, dtype={spec.dtype}){on_device}{window}.detach()"
+            yield f"{target}.copy_({_values(material, name, sidecar)}){grad}"
+        built[identity] = target
+
+
+def _values(material: Material, name: str, sidecar: Sidecar) -> str:
+    spec, values = material.specs[name], material.values[name]
+    if spec.numel > 256 and isinstance(spec.values, Drawn) and spec.dtype.is_floating_point:
+        generator = torch.Generator().manual_seed(spec.values.seed)
+        normal = torch.randn(spec.shape, generator=generator, dtype=torch.float64)
+        seeded = f"torch.Generator().manual_seed({spec.values.seed})"
+        source = f"torch.randn({spec.shape}, generator={seeded}, dtype=torch.float64)"
+        if torch.equal(normal.to(spec.dtype), values):
+            return f"{source}.to({spec.dtype})"
+    return tensor_literal(values, sidecar)

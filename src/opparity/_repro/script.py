@@ -1,0 +1,239 @@
+"""Writes the script that shows a finding. It needs torch and the target's package, and never opparity."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opparity._cases.case import Opaque, Tensor
+from opparity._cases.material import Material
+from opparity._catalog import lookup
+from opparity._checks.outcome import Failure
+from opparity._checks.proofs import source, tensor_source
+from opparity._checks.subject import Subject, module_of
+from opparity._core.settings import Settings
+from opparity._repro import rendering
+from opparity._repro.capture import Capture, NotCapturable, load_symbol_source
+from opparity._repro.literals import Sidecar
+from opparity._repro.rendering import Leaf
+from opparity._targets.base import Target
+
+_OWN_NAMES = (
+    "fn",
+    "run",
+    "inputs",
+    "result",
+    "got",
+    "expected",
+    "before",
+    "state",
+    "subject",
+    "module",
+    "leaves",
+    "first",
+)
+_THREADED_ABOVE = 1024
+
+
+class Origin(NamedTuple):
+    """The user's file, and the subject's name in it."""
+
+    file: Path
+    symbol: str
+
+
+class Context(NamedTuple):
+    """What the script must set up before the subject can run."""
+
+    target: Target
+    settings: Settings
+    imports: Sequence[str] = ()
+    timeout: float | None = None
+
+
+def write(
+    path: Path, heading: str, failure: Failure, subject: Subject, origin: Origin | None, context: Context
+) -> bool:
+    """False if the script has a gap that the user must fill."""
+    writer = _Writer(path, failure, subject, origin, context)
+    body = writer.body()
+    comment = [f"# {line}" for text in (*heading.splitlines(), *writer.gaps) for line in textwrap.wrap(text, 110)]
+    imports = dict.fromkeys(["import torch", *writer.imports, *writer.capture.imports])
+    blocks = ["\n".join([*comment, *imports]), writer.sidecar.prelude, *writer.capture.definitions, *body]
+    path.write_text("\n\n\n".join(block.strip("\n") for block in blocks if block) + "\n", encoding="utf-8")
+    writer.sidecar.write()
+    return not writer.gaps
+
+
+class _Writer:
+    def __init__(self, path: Path, failure: Failure, subject: Subject, origin: Origin | None, context: Context) -> None:
+        self._failure, self._case, self._subject, self._origin, self._context = (
+            failure,
+            failure.ran,
+            subject,
+            origin,
+            context,
+        )
+        self.sidecar = Sidecar(path.with_suffix(".bin"))
+        self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._case.arguments))
+        self.imports: list[str] = []
+        self.gaps: list[str] = []
+        self._inputs = ", ".join(self._case.arguments)
+
+    def body(self) -> list[str]:
+        loading = [*self._extensions(), *self._subject_lines()]
+        return ["\n".join(loading), self._function(), "\n".join(self._main())]
+
+    def _expression(self, value: Any) -> str:
+        try:
+            return self.capture.expression(value)
+        except NotCapturable as error:
+            self.gaps.append(f"Replace the ... below before running this: {error}")
+            return "..."
+
+    def _extensions(self) -> Iterator[str]:
+        for name in self._context.imports:
+            if name.lower().endswith(".py"):
+                yield load_symbol_source(Path(name).resolve(), "__name__").rstrip()
+            else:
+                yield f"import sys\nsys.path.append({str(Path.cwd())!r})\nimport {name}"
+
+    @property
+    def _needs_subject(self) -> bool:
+        return not self._subject.is_catalog_op or self._subject.op.fn is not None  # type: ignore[union-attr]
+
+    def _subject_lines(self) -> Iterator[str]:
+        case, device = self._case, self._context.settings.device
+        if self._origin:
+            yield f"torch.manual_seed({self._context.settings.seed})"
+            yield load_symbol_source(*self._origin).rstrip()
+        elif self._needs_subject:
+            yield f"subject = {self._expression(self._subject.function)}"
+        if case.construction:
+            made = case.construction
+            kind = "subject" if self._needs_subject else f"torch.{case.op}"
+            built = rendering.call(kind, made.args, made.kwargs, self._leaf(iter(())))
+            yield f"subject = {built}.train({made.training})"
+        if case.state:
+            bound = not case.construction and module_of(self._subject.function) is not self._subject.function
+            yield f"module = subject{'.__self__' * bound}{f'.to({device!r})' * (device != 'cpu')}"
+            yield "state = dict(module.named_parameters()) | dict(module.named_buffers())"
+            yield from self._state_lines()
+
+    def _state_lines(self) -> Iterator[str]:
+        """A captured module already holds its weights. One from a file or a constructor may have drawn others."""
+        names = [name for name in self._case.tensors if name not in self._case.arguments]
+        if self._origin or self._case.construction:
+            material = Material({name: self._case.tensors[name] for name in names})
+            targets = {name: f"{tensor_source(name)}.data" for name in names}
+            for line in rendering.tensor_lines(material, targets, self.sidecar, self._context.settings.device):
+                yield line.removesuffix(".requires_grad_()")
+        taking = [name.removeprefix("self.") for name in names if self._case.tensors[name].requires_grad]
+        yield "for name, tensor in state.items():"
+        yield f"    tensor.requires_grad_(name in {taking!r})"
+
+    def _leaf(self, names: Iterator[str]) -> Leaf:
+        case = self._case
+
+        def leaf(value: Tensor | Opaque) -> str:
+            if isinstance(value, Opaque):
+                return self._expression(self._subject.objects[value.index])
+            name = next(names)
+            if case.producer == "neg" and name == next(iter(case.arguments)):
+                return f"{name}.neg()"
+            return name + ".clone()" * (case.producer == "clone" and value.requires_grad)
+
+        return leaf
+
+    def _function(self) -> str:
+        case, op = self._case, self._subject.op
+
+        def through(function: str, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Leaf) -> str:
+            if wrapper is None:
+                return rendering.call(function, args, kwargs, leaf)
+            written = rendering.call("", args, kwargs, leaf)[1:-1]
+            function = f"torch.Tensor{function}" if function.startswith(".") else function
+            return f"({self._expression(wrapper)})({function}, {written})"
+
+        def own(*rest: Any) -> str:
+            named = self._needs_subject or case.construction
+            return through("subject" if named else rendering.spelling(case.op), op and op.through, *rest)
+
+        def other(name: str, *rest: Any) -> str:
+            entry = lookup.native().get(name)
+            function = f"({self._expression(entry.fn)})" if entry and entry.fn else rendering.spelling(name)
+            return through(function, entry and entry.through, *rest)
+
+        lines = list(rendering.statements(case, own, other, self._leaf(iter(case.arguments))))
+        mode = case.backward.mode if case.backward else "plain"
+        if mode in ("checkpoint", "reentrant"):
+            self.imports.append("from torch.utils.checkpoint import checkpoint")
+            lines = [f"def direct({self._inputs}):", *(f"    {line}" for line in lines), ""]
+            lines.append(
+                f"return checkpoint({', '.join(['direct', *case.arguments])}, use_reentrant={mode == 'reentrant'})"
+            )
+        return "\n".join([f"def fn({self._inputs}):", *(f"    {line}".rstrip() for line in lines)])
+
+    def _main(self) -> Iterator[str]:
+        case, mismatch, (target, settings, _, timeout) = self._case, self._failure.mismatch, self._context
+        if timeout is not None and any(tensor.numel > _THREADED_ABOVE for tensor in case.tensors.values()):
+            yield "torch.set_num_threads(1)"
+        if not settings.engines:
+            yield "torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False"
+        yield from rendering.tensor_lines(
+            Material.of(case), {name: name for name in case.arguments}, self.sidecar, settings.device
+        )
+        script = target.script(case)
+        self.imports += script.imports
+        if "inputs" in script.body:
+            yield f"inputs = ({self._inputs}{',' * (len(case.arguments) == 1)})"
+        yield script.body
+        if mismatch.symptom == "timeout":
+            self.imports.append("import faulthandler")
+            yield f"faulthandler.dump_traceback_later({(timeout or 0) + target.compile_seconds:g}, exit=True)"
+        yield from (line.replace("{inputs}", self._inputs) for line in mismatch.setup)
+        if self._failure.random:
+            yield f"torch.manual_seed({case.seed})"
+        if not mismatch.makes_own_calls:
+            yield f"result = run({self._inputs})"
+            yield from self._backward()
+        yield from (line.replace("{inputs}", self._inputs) for line in mismatch.proof)
+
+    def _backward(self) -> Iterator[str]:
+        case, mismatch = self._case, self._failure.mismatch
+        if case.backward is None or (mismatch.proof and mismatch.check in ("forward", "layout")):
+            return
+        if not self._failure.cotangents:
+            # The process died before the shapes of the outputs were known.
+            yield "outputs = result if isinstance(result, (tuple, list)) else [result]"
+            yield "outputs = [output for output in outputs if getattr(output, 'requires_grad', False)]"
+            yield "torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])"
+            return
+        names = {slot: f"cotangent{n or ''}" for n, slot in enumerate(self._failure.cotangents)}
+        second = case.backward.mode == "second" and not mismatch.symptom.startswith("gradient")
+        for slot, name in names.items():
+            if second or slot.kind == "output":
+                material = Material({"": self._failure.cotangents[slot]})
+                yield from rendering.tensor_lines(material, {"": name}, self.sidecar, self._context.settings.device)
+        pairs = ", ".join(f"({source(slot)}, {name})" for slot, name in names.items() if slot.kind == "output")
+        outputs, weights = (
+            [x for slot, x in items if slot.kind == "output"]
+            for items in (((s, source(s)) for s in names), names.items())
+        )
+        both = f"[{', '.join(outputs)}], [{', '.join(weights)}]"
+        if mismatch.symptom == "no gradient" or len(outputs) > 1:
+            yield f"pairs = [(output, weights) for output, weights in [{pairs}] if output.requires_grad]"
+            both = "[output for output, _ in pairs], [weights for _, weights in pairs]"
+        if second:
+            yield from self._second_derivative(both, names)
+            return
+        flag = {"twice": ", retain_graph=True", "second": ", create_graph=True"}.get(case.backward.mode, "")
+        yield from [f"torch.autograd.backward({both}{flag})"] * (2 if case.backward.mode == "twice" else 1)
+
+    def _second_derivative(self, both: str, names: dict[Any, str]) -> Iterator[str]:
+        weighted = {slot.name: name for slot, name in names.items() if slot.kind == "gradient"}
+        leaves = ", ".join(map(tensor_source, weighted))
+        yield f"outputs, weights = {both}"
+        yield f"first = torch.autograd.grad(outputs, [{leaves}], weights, create_graph=True)"
+        yield f"pairs = [pair for pair in zip(first, [{', '.join(weighted.values())}]) if pair[0].requires_grad]"
+        yield "torch.autograd.backward([gradient for gradient, _ in pairs], [weights for _, weights in pairs])"

@@ -1,0 +1,1 @@
+"""Where a case runs. Each target is one file, imported on use."""

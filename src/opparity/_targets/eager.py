@@ -1,0 +1,23 @@
+"""PyTorch as it is, one operator at a time."""
+
+from opparity._cases.case import Case
+from opparity._core.vocabulary import Check
+from opparity._targets.base import Batch, Runner, Script, Target
+
+
+class Eager(Target):
+    summary = "PyTorch's own kernels, or yours, called directly"
+    checks = frozenset(Check)
+    backward_modes = ("plain", "twice", "second", "checkpoint", "reentrant")
+    batch_size = 1
+    signatures = 400
+    draws = 4
+    fuses = False
+    compile_seconds = 0
+    shares_random_draws = True
+
+    def prepare(self, batch: Batch) -> Runner:
+        return batch.forward
+
+    def script(self, case: Case) -> Script:
+        return Script("run = fn")

@@ -1,0 +1,40 @@
+"""torch.compile's default backend."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from opparity import _torch_private as private
+from opparity._cases.case import Case
+from opparity._core.errors import UsageError, unknown
+from opparity._targets.base import Script
+from opparity._targets.compile import Compile
+
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# Eager's random numbers, so that a graph with dropout can be compared element by element.
+_OPTIONS = {"fallback_random": True}
+
+
+class Inductor(Compile):
+    summary = "torch.compile's default backend"
+    defaults: ClassVar[Mapping[str, Any]] = {**Compile.defaults, "mode": "default"}
+    compile_seconds = 180
+
+    def verify(self) -> None:
+        if self.options["mode"] not in _MODES:
+            raise unknown("Inductor mode", self.options["mode"], _MODES)
+        if torch.device(self.device).type == "cpu" and not private.has_cpp_compiler():
+            raise UsageError(
+                "The inductor target needs a C++ compiler, and none was found. Install one (Debian or Ubuntu: "
+                "apt install g++; Fedora: dnf install gcc-c++; macOS: xcode-select --install), or name yours in CXX."
+            )
+
+    def backend(self) -> Callable[..., Any]:
+        return private.inductor_backend(self.config(), self.options["dynamic"])
+
+    def config(self) -> dict[str, Any]:
+        return private.inductor_mode(self.options["mode"]) | _OPTIONS
+
+    def script(self, case: Case) -> Script:
+        return Script(f"run = torch.compile(fn, {self.common_arguments()}, options={self.config()!r})")

@@ -1,0 +1,66 @@
+"""Finding a target by name."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+import torch
+
+from opparity._core.errors import UsageError, summary, unknown
+from opparity._targets.base import Target
+
+
+class _Entry(NamedTuple):
+    path: str
+    extra: str | None = None
+    packages: tuple[str, ...] = ()
+
+
+_BUILT_IN = {
+    "eager": _Entry("opparity._targets.eager:Eager"),
+    "inductor": _Entry("opparity._targets.inductor:Inductor"),
+    "compile:BACKEND": _Entry("opparity._targets.compile:Compile"),
+}
+
+
+def entries() -> dict[str, _Entry]:
+    """By name. A variant in capitals stands for any text."""
+    return {point.name: _Entry(point.value) for point in entry_points(group="opparity.targets")} | _BUILT_IN
+
+
+def target_class(name: str) -> type[Target]:
+    known = _BUILT_IN if name in _BUILT_IN else entries()
+    family, _, variant = name.partition(":")
+    patterns = (
+        key for key in known if variant and key.startswith(f"{family}:") and key.partition(":")[2][:1].isupper()
+    )
+    entry = known.get(name) or known.get(next(patterns, ""))
+    if entry is None:
+        raise unknown("target", name, known)
+    missing = [package for package in entry.packages if importlib.util.find_spec(package) is None]
+    if missing:
+        install = f'pip install ".[{entry.extra}]"'
+        raise UsageError(f"The {name} target needs {' and '.join(missing)}. In opparity's checkout, run: {install}")
+    module, _, attribute = entry.path.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise UsageError(f"The {name} target could not be loaded from {entry.path}: {summary(error)}") from error
+
+
+def create(name: str, options: Mapping[str, Any], device: str) -> Target:
+    family, colon, variant = name.partition(":")
+    kind = target_class(family.lower() + colon + variant)
+    _verify_device(device)
+    return kind(variant, options, device)
+
+
+def _verify_device(device: str) -> None:
+    try:
+        if torch.zeros(1).to(device).is_meta:
+            raise RuntimeError("it holds no values")
+    except Exception as error:
+        hint = "An out-of-tree device must be loaded first; on the command line, with --import."
+        raise UsageError(f"The device {device!r} cannot be used ({summary(error)}). {hint}") from None

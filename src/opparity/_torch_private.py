@@ -1,0 +1,111 @@
+"""Every use of a private PyTorch API, so that an upgrade breaks one file."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default wraps the handler in a way that imports Dynamo, which takes a second.
+        return False
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Makes torch.compile wrappers run their eager function."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+class Parameter(NamedTuple):
+    name: str
+    default: Any
+    written: bool
+    is_out: bool
+
+
+def op_name(op: Any) -> str:
+    """The name with its namespace and without the overload, such as `aten::add_`."""
+    return op._schema.name
+
+
+@functools.cache
+def parameters(op: Any) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out)
+        for a in op._schema.arguments
+    )
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_custom_function() -> bool:
+    """Inside the forward of an autograd.Function. Unlike no_grad, it also switches forward-mode off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def compile_backends() -> list[str]:
+    return torch.compiler.list_backends(exclude_tags=())
+
+
+def compile_backend(name: str) -> Callable[..., Any]:
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(name)
+
+
+def inductor_backend(options: Mapping[str, Any], dynamic: bool) -> Callable[..., Any]:
+    return torch._TorchCompileInductorWrapper(None, dict(options), dynamic)
+
+
+def inductor_mode(mode: str) -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode))
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def dynamo_declined(error: BaseException) -> bool:
+    """Whether Dynamo could not trace the call, as opposed to the backend failing on the graph."""
+    from torch._dynamo import exc
+
+    untraceable = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
+    return isinstance(error, untraceable) and not isinstance(error, exc.ShortenTraceback)
+
+
+def backend_cause(error: BaseException) -> BaseException:
+    """The exception that a compile backend raised, without Dynamo's wrapping."""
+    return getattr(error, "inner_exception", error)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """A subclass or functorch wrapper, whose elements are not in its own storage."""
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches or not torch._C._has_storage(tensor)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd's storage-free tensor of zeros."""
+    return tensor._is_zerotensor()
