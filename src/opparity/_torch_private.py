@@ -42,6 +42,10 @@ def parameters(op: Any) -> tuple[Parameter, ...]:
     )
 
 
+def softmax_backward(grad_output: torch.Tensor, output: torch.Tensor, dim: int) -> torch.Tensor:
+    return torch._softmax_backward_data(grad_output, output, dim, output.dtype)
+
+
 def decomposition(op: Any) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 

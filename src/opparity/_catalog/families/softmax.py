@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import OMIT, Arguments, Draw, between, call
 from opparity._catalog.op import FLOATS, declare, op
+from opparity._torch_private import softmax_backward
 
 
 def flattened(input: torch.Tensor, axis: int = 1) -> torch.Tensor:
@@ -23,7 +24,7 @@ def flattened(input: torch.Tensor, axis: int = 1) -> torch.Tensor:
 
 def gradient(output: torch.Tensor, grad_output: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """The gradient at softmax's input, from its output and the gradient at that."""
-    return torch.ops.aten._softmax_backward_data(grad_output, output, dim, output.dtype)  # type: ignore[no-any-return]
+    return softmax_backward(grad_output, output, dim)
 
 
 def with_loss(
