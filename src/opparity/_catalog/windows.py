@@ -37,9 +37,9 @@ def reaches(kernel: Any, dilation: Any, rank: int) -> list[int]:
     return [(size - 1) * gap + 1 for size, gap in zip(each(kernel, rank), each(dilation, rank, 1), strict=True)]
 
 
-def batch(d: Draw) -> tuple[int, ...]:
+def batch(d: Draw, *beside: int) -> tuple[int, ...]:
     """The batch axis, or none for an unbatched call."""
-    return () if d.chance(0.2) else (d.size(),)
+    return () if d.chance(0.2) else (d.size(0, room(*beside)),)
 
 
 def lengths(d: Draw, shortest: Sequence[int], beside: Sequence[int] = (), budget: int = MOST_OUTPUT) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from opparity._cases.draw import Arguments, Draw, call
 from opparity._catalog.op import declare, op
-from opparity._catalog.windows import batch, capped, each, lengths, maybe_per_axis, per_axis, reaches, room
+from opparity._catalog.windows import MOST_OUTPUT, batch, capped, each, lengths, maybe_per_axis, per_axis, reaches, room
 
 _MOST_PRODUCTS = 3_000_000
 
@@ -16,11 +16,16 @@ def _kernel(d: Draw, rank: int) -> tuple[int, ...]:
     return each(per_axis(d, rank, 1, 3, 2, (7, 5, 3)[rank - 1]), rank)
 
 
-def _groups(d: Draw) -> tuple[Any, int]:
+def _groups(d: Draw, growth: Sequence[int]) -> tuple[Any, int]:
     """The `groups` argument, and the input channels of each group."""
     if d.chance(0.2):
-        return d.size(1), 1
-    return d.maybe(2, 3, 1), d.size(1)
+        return d.size(1, room(*growth)), 1
+    return d.maybe(2, 3, 1), d.size(1, room(*growth, budget=_MOST_PRODUCTS))
+
+
+def _growth(padding: Any, rank: int) -> list[int]:
+    """How many positions an axis of length 1 has once it is padded."""
+    return [1 + 2 * pad for pad in each(0 if isinstance(padding, str) else padding, rank, 0)]
 
 
 def _outputs(d: Draw, image: Sequence[int], kernel: Sequence[int], groups: int, positions: int) -> int:
@@ -40,11 +45,14 @@ def convolution(d: Draw, rank: int) -> Arguments:
     kernel, dilation = _kernel(d, rank), maybe_per_axis(d, rank, 2, 1, 3)
     padding = d.pick("same", "valid", "same") if d.chance(0.2) else maybe_per_axis(d, rank, 1, 0, 2)
     stride = d.maybe(1) if padding == "same" else maybe_per_axis(d, rank, 2, 1, 3)
-    (groups, inputs), leading = _groups(d), batch(d)
+    growth = _growth(padding, rank)
+    groups, inputs = _groups(d, growth)
     count = groups or 1
+    leading = batch(d, count, *growth)
     spatial = lengths(d, _shortest(reaches(kernel, dilation, rank), padding), (*leading, count * inputs))
+    padded = [length + more - 1 for length, more in zip(spatial, growth, strict=True)]
     image = (*leading, count * inputs, *spatial)
-    outputs = count * _outputs(d, image, kernel, count, math.prod((*leading, *spatial)))
+    outputs = count * _outputs(d, image, kernel, count, math.prod((*leading, *padded)))
     return call(
         d.tensor(image),
         d.tensor((outputs, inputs, *kernel)),
@@ -65,9 +73,11 @@ def transposed_convolution(d: Draw, rank: int) -> Arguments:
     # Padding is cut from the output, and must leave some.
     axes = list(zip(each(padding, rank, 0), reach, strides, strict=True))
     shortest = [max(math.ceil((2 * pad + 1 - extent) / step), 0) + 1 for pad, extent, step in axes]
-    (groups, inputs), leading = _groups(d), batch(d)
+    growth = list(map(max, strides, reach))
+    groups, inputs = _groups(d, growth)
     count = groups or 1
-    spatial = lengths(d, shortest, (*leading, count * inputs, *strides))
+    leading = batch(d, count, *growth)
+    spatial = lengths(d, shortest, (*leading, count * inputs, *growth), budget=2 * MOST_OUTPUT)
     image = (*leading, count * inputs, *spatial)
     grown = [(length - 1) * step + extent for length, (_, extent, step) in zip(spatial, axes, strict=True)]
     outputs = _outputs(d, image, kernel, count, math.prod((*leading, *grown)))
@@ -100,7 +110,9 @@ def _blocks(d: Draw) -> tuple[tuple[int, ...], Any, dict[str, Any]]:
     """An image's shape, a kernel that fits it, and the keywords of `unfold` and `fold`."""
     kernel = per_axis(d, 2, 1, 2, 3)
     dilation, padding = maybe_per_axis(d, 2, 2, 1, 3), maybe_per_axis(d, 2, 1, 0, 2)
-    planes = (*batch(d), d.size(1))
+    growth = (*_growth(padding, 2), *each(kernel, 2))
+    leading = batch(d, *growth)
+    planes = (*leading, d.size(1, room(*leading, *growth)))
     spatial = lengths(d, _shortest(reaches(kernel, dilation, 2), padding), (*planes, *each(kernel, 2)))
     keywords = {"dilation": dilation, "padding": padding, "stride": maybe_per_axis(d, 2, 2, 1, 3)}
     return (*planes, *spatial), kernel, keywords

@@ -170,6 +170,15 @@ def cross_entropy(d: Draw) -> Arguments:
     return call(d.tensor(shape), target, **keywords, label_smoothing=d.maybe(0.1, 0.5, 1.0, 0.0))
 
 
+@op("F.linear_cross_entropy", dtypes=FLOATS)
+def linear_cross_entropy(d: Draw) -> Arguments:
+    leading, width = batch(d), d.size(1)
+    classes = d.size(1, min(room(*leading), room(*leading, width, budget=3_000_000)))
+    target, keywords = _classified(d, (*leading, classes))
+    keywords |= {"linear_bias": d.maybe(True) and d.tensor((classes,)), "label_smoothing": d.maybe(0.1, 0.5)}
+    return call(d.tensor((*leading, width)), d.tensor((classes, width)), target, **keywords)
+
+
 @op("F.multi_margin_loss", dtypes=FLOATS)
 def multi_margin_loss(d: Draw) -> Arguments:
     leading, classes = batch(d), d.size(1)
@@ -197,7 +206,7 @@ def ctc_loss(d: Draw) -> Arguments:
     spelled = [longest - d.integer(0, longest) for _ in read]
     input_lengths, target_lengths = ([some[row % 4] for row in range(rows)] for some in (read, spelled))
     labels = between(0, classes - 2, strict=True) if blank else between(1, classes - 1, strict=True)
-    shape = (sum(target_lengths),) if leading and d.chance(0.3) else (*leading, longest)
+    shape = (sum(target_lengths),) if not leading or d.chance(0.3) else (*leading, longest)
     spell = d.pick(d.constant, tuple) if leading else lambda values: d.constant(values[0])
     return call(
         d.tensor((steps, *leading, classes), Domain(structure="log_simplex")),

@@ -99,7 +99,7 @@ def fractional_max_pool(d: Draw, rank: int) -> Arguments:
     sizes = each(kernel, rank)
     if d.chance(0.35):
         spatial = lengths(d, [2 * size for size in sizes], planes)
-        output = {"output_ratio": per_axis(d, rank, 0.5, 0.55)}
+        output = {"output_ratio": each(per_axis(d, rank, 0.5, 0.55), rank)}
     else:
         spatial = lengths(d, [size + 1 for size in sizes], planes)
         output = {"output_size": tuple(d.integer(1, n - size) for n, size in zip(spatial, sizes, strict=True))}
@@ -142,4 +142,6 @@ def _distinct(d: Draw, rows: int, count: int, limit: int) -> torch.Tensor:
 
 for _generate in (avg_pool, max_pool, lp_pool, adaptive_avg_pool, adaptive_max_pool, fractional_max_pool, max_unpool):
     for _rank in (2, 3) if _generate is fractional_max_pool else (1, 2, 3):
-        declare(f"F.{_generate.__name__}{_rank}d", partial(_generate, rank=_rank), family="pooling")
+        _name = f"F.{_generate.__name__}{_rank}d"
+        _names = f"{_name} {_name}_with_indices" if "max_pool" in _name else _name
+        declare(_names, partial(_generate, rank=_rank), family="pooling")
