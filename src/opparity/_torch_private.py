@@ -81,6 +81,16 @@ def inductor_mode(mode: str) -> dict[str, Any]:
     return dict(list_mode_options(mode))
 
 
+def inductor_freezing() -> contextlib.AbstractContextManager[Any]:
+    from torch._inductor import config
+
+    return config.patch(freezing=True)
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
 def has_cpp_compiler() -> bool:
     from torch._inductor.cpp_builder import get_cpp_compiler
 

@@ -21,7 +21,13 @@ class _Entry(NamedTuple):
 _BUILT_IN = {
     "eager": _Entry("opparity._targets.eager:Eager"),
     "inductor": _Entry("opparity._targets.inductor:Inductor"),
+    "inductor:freeze": _Entry("opparity._targets.freeze:Freeze"),
     "compile:BACKEND": _Entry("opparity._targets.compile:Compile"),
+    "export": _Entry("opparity._targets.export:Export"),
+    "onnxruntime": _Entry("opparity._targets.onnxruntime:OnnxRuntime", "onnxruntime", ("onnxruntime", "onnxscript")),
+    "openvino": _Entry("opparity._targets.openvino:OpenVino", "openvino", ("openvino",)),
+    "executorch": _Entry("opparity._targets.executorch:ExecuTorch", "executorch", ("executorch",)),
+    "executorch:xnnpack": _Entry("opparity._targets.xnnpack:Xnnpack", "executorch", ("executorch",)),
 }
 
 
@@ -45,9 +51,12 @@ def target_class(name: str) -> type[Target]:
         raise UsageError(f"The {name} target needs {' and '.join(missing)}. In opparity's checkout, run: {install}")
     module, _, attribute = entry.path.partition(":")
     try:
-        return getattr(importlib.import_module(module), attribute)
+        kind = getattr(importlib.import_module(module), attribute)
     except Exception as error:
         raise UsageError(f"The {name} target could not be loaded from {entry.path}: {summary(error)}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Target)):
+        raise UsageError(f"The {name} target names {entry.path}, which is not a subclass of opparity.targets.Target.")
+    return kind
 
 
 def create(name: str, options: Mapping[str, Any], device: str) -> Target:

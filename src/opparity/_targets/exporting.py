@@ -1,0 +1,273 @@
+"""What the targets that start from torch.export have in common."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import io
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from opparity import _torch_private as private
+from opparity._cases.case import Case
+from opparity._core.errors import UsageError, summary
+from opparity._core.vocabulary import Check
+from opparity._targets.base import Batch, Runner, Script, Target, Unsupported
+
+Loaded = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+"""One call, ready to run: its tensors in, and the outputs of its `Flat` module out."""
+Value = TypeVar("Value")
+
+
+# Repros hold a copy of this function's source.
+def walk(value: Any, change: Any) -> Any:
+    """A nested result with `change(leaf)` for each leaf that the graph computes."""
+    if isinstance(value, tuple | list):
+        return [walk(item, change) for item in value]
+    if isinstance(value, Mapping):
+        return {key: walk(item, change) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, walk(getattr(value, field.name), change))
+    return change(value) if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+_MODEL = """\
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        global traced
+        traced, leaves = fn(*tensors), []
+        walk(traced, leaves.append)
+        return [x if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=numbers[type(x)]) for x in leaves]
+
+
+def run(*tensors):
+    outputs = iter(execute({tensors}))
+    return walk(traced, lambda leaf: {output} if torch.is_tensor(leaf) else next(outputs).item())
+
+
+numbers = {{torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}}
+model = Model()"""
+_NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+class Flat(torch.nn.Module):
+    """A call that returns a flat list of tensors, which is all that a runtime can return."""
+
+    def __init__(self, call: torch.nn.Module, examples: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.call = call
+        self.trace = Trace(tuple(examples))
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        trace = self.trace
+        trace.result, trace.leaves = self.call(*tensors), []
+        walk(trace.result, trace.leaves.append)
+        return [x if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=_NUMBERS[type(x)]) for x in trace.leaves]
+
+
+@dataclasses.dataclass
+class Trace:
+    """What tracing saw. It is kept outside the module, whose attributes torch.export puts back."""
+
+    examples: tuple[torch.Tensor, ...]
+    result: Any = None
+    leaves: list[Any] = dataclasses.field(default_factory=list)
+
+    def rebuild(self, outputs: Sequence[torch.Tensor]) -> Any:
+        if len(outputs) != len(self.leaves):
+            raise Unsupported("the converted model has another number of outputs than the call")
+        left = iter(outputs)
+        return walk(self.result, lambda leaf: next(left) if torch.is_tensor(leaf) else next(left).item())
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    flat: Flat
+    program: torch.export.ExportedProgram
+
+
+class Exporter(Target):
+    """Traces each call with torch.export, so that an error belongs to one call, and hands the batch to `load`."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {"dynamic": False}
+    compile_seconds = 120
+
+    def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
+        super().__init__(variant, options, device)
+        self._spare: dict[Any, tuple[Trace, Loaded | Unsupported]] = {}
+        """The calls of a batch that raised. The engine asks for them again in halves, and they are loaded only once."""
+
+    def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
+        raise NotImplementedError
+
+    def admit(self, examples: Sequence[torch.Tensor], program: torch.export.ExportedProgram) -> None:
+        """Raise `Unsupported` if the target cannot be given this call as it is."""
+
+    def feed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def dimension(self, size: int) -> Any:
+        return torch.export.Dim.AUTO
+
+    def prepare(self, batch: Batch) -> Runner:
+        keys = [(case.signature, *(tensor.values for tensor in case.state.values())) for case in batch.cases]
+        if not self._spare.keys() >= set(keys):
+            self._spare = {}
+        examples = _split(batch.inputs, batch.counts)
+        with quiet():
+            calls = [self._spare[key] for key in keys] if self._spare else self._load_all(batch.calls, examples)
+        for key in keys:
+            self._spare.pop(key, None)
+
+        @contextlib.contextmanager
+        def kept_on_error() -> Iterator[None]:
+            try:
+                yield
+            except Exception:
+                if len(keys) > 1 and self._reusable(batch):
+                    self._spare |= zip(keys, calls, strict=True)
+                raise
+
+        def run(*tensors: torch.Tensor) -> list[Any]:
+            with kept_on_error(), quiet():
+                fed = _split([self.feed(tensor) for tensor in tensors], batch.counts)
+                return [trace.rebuild(go(own)) for (trace, _), go, own in zip(calls, ready, fed, strict=True)]
+
+        with kept_on_error():
+            ready = [_accepted(loaded) for _, loaded in calls]
+        return run
+
+    def _reusable(self, batch: Batch) -> bool:
+        """Gradients and updates land on the tensors of the module that was traced, and each half has new modules."""
+        return self.checks.isdisjoint({Check.GRADIENT, Check.MUTATION}) or not any(case.state for case in batch.cases)
+
+    def _load_all(
+        self, calls: torch.nn.ModuleList, examples: Sequence[Sequence[torch.Tensor]]
+    ) -> list[tuple[Trace, Loaded | Unsupported]]:
+        flats = [Flat(call, [self.feed(t) for t in own]) for call, own in zip(calls, examples, strict=True)]
+        traced = [attempt(self._trace, *pair, stage="torch.export") for pair in zip(flats, examples, strict=True)]
+        loaded = iter(self.load([call for call in traced if isinstance(call, Exported)]))
+        return [
+            (flat.trace, next(loaded) if isinstance(call, Exported) else call)
+            for flat, call in zip(flats, traced, strict=True)
+        ]
+
+    def _trace(self, flat: Flat, examples: Sequence[torch.Tensor]) -> Exported:
+        program = self.export(flat, flat.trace.examples)
+        if not flat.trace.leaves:
+            raise Unsupported("the call returns nothing that the graph computes")
+        self.admit(examples, program)
+        return Exported(flat, program)
+
+    def export(self, module: torch.nn.Module, examples: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+        shapes = None
+        if self.options["dynamic"] and examples:
+            shapes = (tuple([self.dimension(size) for size in tensor.shape] for tensor in examples),)
+        return torch.export.export(module, examples, dynamic_shapes=shapes)
+
+    def source(
+        self,
+        case: Case,
+        lines: str,
+        imports: Sequence[str] = (),
+        *,
+        feed: str = "t",
+        dimension: str = "torch.export.Dim.AUTO",
+        output: str = "next(outputs)",
+    ) -> Script:
+        """`lines` define `execute(tensors)` from `program`. The rest are expressions, in `t`, `size` and `leaf`."""
+        fed = "{}" if feed == "t" else f"tuple({feed} for t in {{}})"
+        dynamic = self.options["dynamic"] and case.arguments
+        shapes = f", dynamic_shapes=(tuple([{dimension} for size in t.shape] for t in inputs),)" if dynamic else ""
+        parts = [
+            "\n\n" + re.sub(r": Any| -> Any", "", inspect.getsource(walk)) + "\n",
+            _MODEL.format(tensors=fed.format("tensors"), output=output),
+            *["model.owner = module"] * bool(case.state),
+            f"program = torch.export.export(model, {fed.format('inputs')}{shapes})",
+            lines,
+        ]
+        standard = ("import copy", "import dataclasses", "from collections.abc import Mapping")
+        return Script("\n".join(parts), (*standard, *imports))
+
+
+class Runtime(Exporter):
+    """An inference runtime: it has no gradients, does not share PyTorch's random state, and works on copies."""
+
+    checks = frozenset({Check.FORWARD})
+    FEED: ClassVar[str] = "t.detach().clone(memory_format=torch.contiguous_format)"
+
+    def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
+        super().__init__(variant, options, device)
+        if torch.device(device).type != "cpu":
+            raise UsageError(
+                f"This target takes its tensors from the CPU, not from {device}. "
+                "Where it can run on other hardware, a target option chooses that: see `opparity targets`."
+            )
+
+    def feed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    def admit(self, examples: Sequence[torch.Tensor], program: torch.export.ExportedProgram) -> None:
+        """The copies hold the same values, which is not enough for a call that depends on where they are."""
+        operators = [node.target for node in program.graph.nodes if private.is_operator(node.target)]
+        storages = [tensor.untyped_storage().data_ptr() for tensor in examples if tensor.numel()]
+        writes = any(parameter.written for op in operators for parameter in private.parameters(op))
+        if writes and len(set(storages)) < len(storages):
+            raise Unsupported("it writes in place and its inputs share memory, which a runtime's inputs do not")
+        whole = all(t.is_contiguous() and t.untyped_storage().nbytes() == t.nbytes for t in examples)
+        if not whole and any("as_strided" in private.op_name(op) for op in operators):
+            raise Unsupported("it reads the storage behind a view, and a runtime is given only the view's values")
+
+
+def attempt(work: Callable[..., Value], *arguments: Any, stage: str) -> Value | Unsupported:
+    try:
+        return work(*arguments)
+    except Exception as error:
+        return declined(stage, error)
+
+
+def declined(stage: str, error: Exception) -> Unsupported:
+    """Reasons are counted by their text, so what varies from call to call is taken out."""
+    if isinstance(error, Unsupported):
+        return error
+    text = re.sub(r"0x[0-9a-f]{6,}|(?<![\w.])-?\d+\b|(?<=[a-z]_)\d+\b|(?<=\b[su])\d+\b", "N", summary(error, 120))
+    return Unsupported(f"{stage} failed ({text})")
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[io.StringIO]:
+    """Exporters print, log and warn as they go. Yields what was printed."""
+    printed, root = io.StringIO(), logging.getLogger()
+    disabled, handlers, level = root.manager.disable, list(root.handlers), root.level
+    logging.disable()
+    try:
+        with (
+            contextlib.redirect_stdout(printed),
+            contextlib.redirect_stderr(printed),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield printed
+    finally:
+        logging.disable(disabled)
+        # Some configure the root logger, which would leave the user's own logging writing to `printed`.
+        root.handlers[:] = handlers
+        if root.level != level:
+            root.setLevel(level)
+
+
+def _accepted(loaded: Loaded | Unsupported) -> Loaded:
+    if isinstance(loaded, Unsupported):
+        raise Unsupported(*loaded.args)
+    return loaded
+
+
+def _split(tensors: Sequence[torch.Tensor], counts: Sequence[int]) -> list[list[torch.Tensor]]:
+    left = iter(tensors)
+    return [[next(left) for _ in range(count)] for count in counts]

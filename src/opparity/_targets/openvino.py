@@ -1,0 +1,158 @@
+"""torch.export, converted and run by OpenVINO.
+
+OpenVINO's torch.compile backend is not used, because it falls back to eager without a word.
+"""
+
+import importlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from opparity._cases.case import Case, dtype_name
+from opparity._core.errors import unknown
+from opparity._targets.base import Script, Unsupported
+from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined
+
+_TYPES = {
+    torch.float64: "f64",
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint64: "u64",
+    torch.uint32: "u32",
+    torch.uint16: "u16",
+    torch.uint8: "u8",
+    torch.bool: "boolean",
+}
+_PRECISIONS = ("f32", "f16", "bf16")
+_TELEMETRY = "openvino_telemetry"
+_SCRIPT = """\
+converted = openvino.convert_model(program)
+{reshape}compiled = openvino.Core().compile_model(converted, {device!r}, {config!r})
+
+
+def execute(tensors):
+    request = compiled.create_infer_request()
+    for port, t in zip(compiled.inputs, tensors, strict=True):
+        request.set_tensor(port, openvino.Tensor(port.element_type, list(t.shape)))
+        request.get_tensor(port).bytes_data[:] = t.flatten().view(torch.uint8).numpy()
+    request.infer()
+    for out in request.output_tensors:
+        bf16 = out.element_type == openvino.Type.bf16  # NumPy has no such dtype, so it comes labelled as float16
+        yield torch.tensor(out.data).view(torch.bfloat16) if bf16 else torch.tensor(out.data)
+
+"""
+
+
+def _runtime() -> Any:
+    """Importing openvino sends an event and writes to the home folder, unless its telemetry package is missing."""
+    hidden = _TELEMETRY not in sys.modules
+    sys.modules.setdefault(_TELEMETRY, None)  # type: ignore[arg-type]
+    try:
+        openvino = importlib.import_module("openvino")
+    finally:
+        if hidden:
+            del sys.modules[_TELEMETRY]
+    # If the user imported it first, the converter already holds the real package.
+    stub = importlib.import_module("openvino.tools.ovc.telemetry_stub")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("openvino.tools.ovc.") and hasattr(module, "tm"):
+            vars(module)["tm"] = stub
+    return openvino
+
+
+class OpenVino(Runtime):
+    summary = "torch.export, converted and run by OpenVINO"
+    # Left to itself, OpenVINO computes float32 models in bfloat16 or float16 where the hardware has them.
+    defaults: ClassVar[Mapping[str, Any]] = {**Runtime.defaults, "device": "CPU", "precision": "f32"}
+
+    def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
+        super().__init__(variant, options, device)
+        self._ov = _runtime()
+        self._core = self._ov.Core()
+        if self.options["precision"] not in _PRECISIONS:
+            raise unknown("OpenVINO precision", self.options["precision"], _PRECISIONS)
+        # AUTO and HETERO are not listed, and may move the work to another device.
+        if self.options["device"] != "CPU":
+            devices = self._core.available_devices
+            if self.options["device"] not in {*devices, *(name.partition(".")[0] for name in devices)}:
+                raise unknown("OpenVINO device", self.options["device"], devices)
+
+    @property
+    def _config(self) -> dict[str, Any]:
+        return {"INFERENCE_PRECISION_HINT": self.options["precision"]}
+
+    def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
+        return [attempt(self._load, call, stage="OpenVINO") for call in calls]
+
+    def _load(self, call: Exported) -> Loaded:
+        trace = call.flat.trace
+        for value in (*trace.examples, *trace.leaves):
+            if torch.is_tensor(value) and value.dtype not in _TYPES:
+                raise Unsupported(f"an OpenVINO model cannot take or return {dtype_name(value.dtype)}")
+        threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+        config = self._config | (threads if self.options["device"] == "CPU" else {})
+        try:
+            model = self._ov.convert_model(call.program)
+            if [port.element_type for port in model.inputs] != [self._type(t.dtype) for t in trace.examples]:
+                raise Unsupported("the converted model takes other inputs than the call")
+            if not self.options["dynamic"]:
+                model.reshape({index: list(tensor.shape) for index, tensor in enumerate(trace.examples)})
+            request = self._core.compile_model(model, self.options["device"], config).create_infer_request()
+        except Exception as error:
+            raise _failure(error) from error
+
+        def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            for index, tensor in enumerate(tensors):
+                request.set_input_tensor(index, self._to_openvino(tensor))
+            try:
+                request.infer()
+            except RuntimeError as error:
+                if re.search(r"(not|n't) (support|implement)|unsupported", str(error), re.IGNORECASE):
+                    raise _failure(error) from error
+                raise RuntimeError(_last_line(error)) from error
+            return [self._to_torch(output) for output in request.output_tensors]
+
+        return run
+
+    def _type(self, dtype: torch.dtype) -> Any:
+        return getattr(self._ov.Type, _TYPES[dtype])
+
+    def _to_openvino(self, tensor: torch.Tensor) -> Any:
+        """By its bytes: given an array, OpenVINO would cast it, and NumPy has no bfloat16."""
+        copy = self._ov.Tensor(self._type(tensor.dtype), list(tensor.shape))
+        if tensor.numel():
+            copy.bytes_data[:] = tensor.flatten().view(torch.uint8).numpy()
+        return copy
+
+    def _to_torch(self, output: Any) -> torch.Tensor:
+        tensor = torch.tensor(output.data)
+        return tensor.view(torch.bfloat16) if output.element_type == self._ov.Type.bf16 else tensor
+
+    def script(self, case: Case) -> Script:
+        reshape = "converted.reshape({index: list(t.shape) for index, t in enumerate(inputs)})\n"
+        lines = _SCRIPT.format(
+            reshape=reshape * (not self.options["dynamic"]), device=self.options["device"], config=self._config
+        )
+        imports = ("import sys", f'sys.modules["{_TELEMETRY}"] = None  # keeps telemetry off', "import openvino")
+        return self.source(case, lines, imports, feed=self.FEED)
+
+
+def _last_line(error: Exception) -> str:
+    """The lines before it say which C++ files the exception passed through."""
+    return next((line for line in reversed(str(error).splitlines()) if line.strip()), type(error).__name__)
+
+
+def _failure(error: Exception) -> Unsupported:
+    if isinstance(error, Unsupported):
+        return error
+    if found := re.search(r"(No conversion rule found|Conversion is failed) for(?: operations)?: (.*)", str(error)):
+        return Unsupported(f"OpenVINO {'has no conversion of' if 'No' in found[1] else 'cannot convert'} {found[2]}")
+    return declined("OpenVINO", RuntimeError(re.sub(r"with name '[^']*' ?", "", _last_line(error))))
