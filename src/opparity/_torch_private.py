@@ -120,6 +120,16 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return dispatches or not torch._C._has_storage(tensor)
 
 
+def op_infos() -> list[Any]:
+    """PyTorch's own table of test samples. Importing it forbids setting backend flags, which is undone here."""
+    frozen = torch.backends.flags_frozen()
+    try:
+        from torch.testing._internal.common_methods_invocations import op_db
+    finally:
+        torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
+    return op_db
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Autograd's storage-free tensor of zeros."""
     return tensor._is_zerotensor()
