@@ -7,11 +7,12 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from opparity._catalog import families
+from opparity._catalog import families, opinfo
 from opparity._catalog.op import REGISTRY, Op, canonical_name, resolve
 from opparity._core.errors import UsageError, unknown
 
 _LIST_HINT = "`opparity ops` lists them all."
+_EXTRA_HINT = 'The operators that come from OpInfo need an extra: pip install ".[opinfo]".'
 
 
 @functools.cache
@@ -26,17 +27,22 @@ def native() -> dict[str, Op]:
 
 
 def everything() -> dict[str, Op]:
-    return dict(sorted(native().items()))
+    """With the operators that only OpInfo has, which takes seconds to import."""
+    bridged = {name: opinfo.entry(name) for name in opinfo.variants() if name not in native()}
+    return dict(sorted((bridged | native()).items()))
 
 
 def find(op: str | Callable[..., Any]) -> Op:
     if not isinstance(op, str):
         return _by_callable(op)
-    name = canonical_name(op)
-    entry = native().get(name) or everything().get(name)
-    if entry is None:
-        raise unknown("operator", op, everything(), _LIST_HINT)
-    return entry
+    if entry := native().get(canonical_name(op)):
+        return entry
+    name = opinfo.catalog_name(op)
+    if name in native():
+        return native()[name]
+    if name in opinfo.variants():
+        return opinfo.entry(name)
+    raise unknown("operator", op, native() | opinfo.variants(), _hint(_LIST_HINT))
 
 
 def select(pattern: str) -> list[Op]:
@@ -44,15 +50,19 @@ def select(pattern: str) -> list[Op]:
     if pattern.startswith("@"):
         family = pattern[1:].lower()
         chosen = [entry for entry in native().values() if entry.family == family]
-        chosen = chosen or [entry for entry in everything().values() if entry.family == family]
+        if family == opinfo.FAMILY:
+            if not opinfo.available():
+                raise UsageError(_EXTRA_HINT)
+            chosen = [entry for entry in everything().values() if entry.family == family]
         if not chosen:
-            raise unknown("family", pattern, sorted({f"@{entry.family}" for entry in everything().values()}))
+            known = {opinfo.FAMILY, *(entry.family for entry in native().values())}
+            raise unknown("family", pattern, sorted(f"@{name}" for name in known))
         return sorted(chosen, key=lambda entry: entry.name)
     if not set(pattern) & set("*?["):
         return [find(pattern)]
     chosen = [entry for name, entry in everything().items() if fnmatch.fnmatchcase(name, canonical_name(pattern))]
     if not chosen:
-        raise UsageError(f"No operator matches {pattern!r}. {_LIST_HINT}")
+        raise UsageError(f"No operator matches {pattern!r}. {_hint(_LIST_HINT)}")
     return chosen
 
 
@@ -72,4 +82,8 @@ def _by_callable(function: Callable[..., Any]) -> Op:
             return max(found, key=lambda entry: len(entry.name))
     name = getattr(function, "__name__", repr(function))
     hint = "Use opparity.check with your own inputs, or declare a generator with opparity.catalog."
-    raise unknown("operator", name, everything(), hint)
+    raise unknown("operator", name, everything(), _hint(hint))
+
+
+def _hint(advice: str) -> str:
+    return advice if opinfo.available() else f"{advice} {_EXTRA_HINT}"
