@@ -75,7 +75,8 @@ class _Writer:
             context,
         )
         self.sidecar = Sidecar(path.with_suffix(".bin"))
-        self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._case.arguments))
+        self._script = context.target.script(self._case)
+        self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._case.arguments))
         self.imports: list[str] = []
         self.gaps: list[str] = []
         self._inputs = ", ".join(self._case.arguments)
@@ -183,8 +184,9 @@ class _Writer:
         yield from rendering.tensor_lines(
             Material.of(case), {name: name for name in case.arguments}, self.sidecar, settings.device
         )
-        script = target.script(case)
+        script = self._script
         self.imports += script.imports
+        yield from (f"{name} = {self._expression(value)}" for name, value in script.objects.items())
         if "inputs" in script.body:
             yield f"inputs = ({self._inputs}{',' * (len(case.arguments) == 1)})"
         yield script.body

@@ -1,7 +1,7 @@
 """The interface between the engine and a target."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -55,6 +55,10 @@ class Script:
 
     body: str
     imports: tuple[str, ...] = ()
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    """Live objects that the body refers to, such as a function from the options, by name."""
+    names: tuple[str, ...] = ()
+    """What the body defines besides `run`, so that none of the user's code is given the same name."""
 
 
 class Target:
