@@ -4,22 +4,26 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from opparity._cases.case import Case
 from opparity._cases.generate import Generator, Key
+from opparity._catalog.tracing import Composite
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core import events
+from opparity._core.errors import UsageError
 from opparity._core.result import Finding
 from opparity._core.vocabulary import Check, Status
 from opparity._engine import plan
 from opparity._engine.bench import Bench, Request
 from opparity._engine.findings import ReproFolder, finding_for
 from opparity._engine.lanes import Lane
+from opparity._engine.ledger import Ledger
 from opparity._engine.plan import Plan
 from opparity._engine.sources import Source
 from opparity._engine.tally import Tally
-from opparity._explain.causes import Explainer
+from opparity._explain import programs
+from opparity._explain.causes import Cause, Explainer
 from opparity._explain.lab import Budget
 
 Apply = Callable[[], None]
@@ -35,6 +39,7 @@ class Shared:
     folder: ReproFolder
     emit: events.Subscriber
     deadline: float | None = None
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 class Campaign:
@@ -82,6 +87,11 @@ class Campaign:
 
     def _make_plan(self, lane: Lane) -> Apply:
         bench, op = self._shared.bench, self.source.entry
+        if isinstance(op, Composite) and not self.source.is_catalog_op:
+            raise UsageError(
+                f"{op.name} generates programs, so no one function can implement it or be its reference. "
+                "Check it on a target, or check your fused function on inputs of your own."
+            )
 
         def evaluate(cases: Sequence[Case], checks: frozenset[Check]) -> list[Outcome]:
             return lane.evaluate(Request(self.source, checks, tuple(cases)))
@@ -119,12 +129,13 @@ class Campaign:
         return apply
 
     def _explain(self, lane: Lane) -> Apply:
-        shared, findings = self._shared, []
+        shared = self._shared
+        findings: list[Finding] = []
         if self._failures:
             shared.emit(events.Explaining(self.source.name))
             failures = [failure for _, failure in sorted(self._failures, key=lambda numbered: numbered[0])]
-            causes = self._explainer(lane).causes(failures)
-            findings = [finding_for(cause, self.source, shared.bench, lane, shared.folder) for cause in causes]
+            for cause in self._explainer(lane).causes(failures):
+                self._report(*self._attributed(cause, lane), lane, findings)
 
         def apply() -> None:
             self.done, self.findings, self._failures = True, findings, []
@@ -132,6 +143,30 @@ class Campaign:
             shared.emit(events.Finished(self.source.name, dict(self.tally.counts), tuple(findings)))
 
         return apply
+
+    def _attributed(self, cause: Cause, lane: Lane) -> tuple[Source, Cause]:
+        """A program that shrank to one call is that operator's finding, if the plain call fails too."""
+        call = programs.single_call(cause.failure.ran)
+        if call is None or self._plan is None:
+            return self.source, cause
+        source, checks = Source(call.op), self._plan.checks
+
+        def evaluate(cases: Sequence[Case]) -> list[Outcome]:
+            return lane.evaluate(Request(source, checks, tuple(cases)))
+
+        failure = evaluate([call])[0].failure
+        if failure is None:
+            return self.source, cause
+        (own,) = replace(self._explainer(lane), evaluate=evaluate, replay=None, free_shapes=True).causes([failure])
+        return source, replace(own, members=cause.members)
+
+    def _report(self, source: Source, cause: Cause, lane: Lane, findings: list[Finding]) -> None:
+        """The same operators failing in the same way are one finding, whichever entry generated them."""
+        shared, failure = self._shared, cause.failure
+        key: tuple[object, ...] = (source.name if source.is_catalog_op else source, *cause.key)
+        if programs.is_generated(failure.case) and cause.trigger.key:
+            key = (failure.mismatch.check is Check.GRADIENT, failure.mismatch.symptom, *cause.trigger.key)
+        shared.ledger.enter(key, cause, findings, lambda: finding_for(cause, source, shared.bench, lane, shared.folder))
 
     def _explainer(self, lane: Lane) -> Explainer:
         assert self._plan is not None

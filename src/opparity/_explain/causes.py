@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from opparity._cases.values import extreme, values_of
 from opparity._checks.outcome import Failure
 from opparity._core.vocabulary import Severity, rank
-from opparity._explain import company
+from opparity._explain import company, programs
 from opparity._explain.ablate import trigger_of
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.lab import Budget, Evaluate, Lab
@@ -67,7 +67,7 @@ class Explainer:
 
     def _explain(self, failure: Failure) -> Cause:
         budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)
-        lab = Lab(self.evaluate, failure, replace(budget, deadline=self.budget.deadline))
+        lab = Lab(programs.guarded(self.evaluate, failure), failure, replace(budget, deadline=self.budget.deadline))
         start = failure if failure.mismatch.symptom == "timeout" else self._alone(lab, failure)
         together = start is None and failure.company and company.joined([failure.ran, *failure.company])
         if together:
@@ -85,6 +85,8 @@ class Explainer:
         trigger = trigger_of(lab, best)
         if together and best.case.program and len(best.case.program.steps) > 1:
             trigger = Trigger([Condition("compiled in one graph with other calls", "company", lambda _: True)])
+        if programs.is_generated(best.case):
+            trigger = programs.trigger(lab, best.case, trigger)
         return Cause(best, trigger)
 
     def _alone(self, lab: Lab, failure: Failure) -> Failure | None:

@@ -1,12 +1,12 @@
 """Changes to a case, shared by the shrinker and by ablation. An edit that does not apply returns None."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opparity._cases.case import Backward, Case, Program, Tensor, Var, leaves, substitute
+from opparity._cases.case import Backward, Case, Tensor
 from opparity._cases.values import allows, values_of, with_values
 
 Edit = Callable[[Case], Case | None]
@@ -106,46 +106,3 @@ def cropped(values: torch.Tensor, shape: Sequence[int], focus: Sequence[int]) ->
         else:
             values = values.narrow(axis, min(max(centre - size // 2, 0), have - size), size)
     return values
-
-
-def without_step(number: int) -> Edit:
-    """Drop one step of a program. Whatever read its result reads its first operand instead."""
-
-    def edit(case: Case) -> Case | None:
-        if case.program is None or number >= len(case.program.steps) or len(case.program.steps) == 1:
-            return None
-        gone = len(case.args) + number
-        operand = next(iter(leaves(case.program.steps[number].args, Var)), None)
-        steps = case.program.steps[:number] + case.program.steps[number + 1 :]
-        returns = [var for var in case.program.returns if var.index != gone] or ([operand] if operand else [])
-        if not returns or (operand is None and any(var.index == gone for var in _reads(steps))):
-            return None
-        return _renumbered(case, case.args, Program(steps, tuple(returns)), gone, operand)
-
-    return edit
-
-
-def without_unused_inputs(case: Case) -> Case:
-    while case.program is not None:
-        used = {var.index for var in (*_reads(case.program.steps), *case.program.returns)}
-        gone = next((index for index in range(len(case.args)) if index not in used), None)
-        if gone is None:
-            break
-        case = _renumbered(case, case.args[:gone] + case.args[gone + 1 :], case.program, gone, None)
-    return case
-
-
-def _reads(steps: Sequence[Any]) -> Iterator[Var]:
-    for step in steps:
-        yield from leaves((step.args, step.kwargs), Var)
-
-
-def _renumbered(case: Case, args: tuple[Any, ...], program: Program, gone: int, instead: Var | None) -> Case:
-    def shift(var: Var) -> Var:
-        var = instead if var.index == gone and instead else var
-        return Var(var.index - (var.index > gone))
-
-    steps = tuple(
-        replace(s, args=substitute(s.args, Var, shift), kwargs=substitute(s.kwargs, Var, shift)) for s in program.steps
-    )
-    return replace(case, args=args, program=Program(steps, tuple(map(shift, program.returns))), choices=())

@@ -15,7 +15,7 @@ from opparity._cases.case import Case, Drawn, Tensor, substitute
 from opparity._cases.generate import with_recipes
 from opparity._cases.values import allows, values_of, with_values
 from opparity._checks.outcome import Failure
-from opparity._explain import edits
+from opparity._explain import edits, programs
 from opparity._explain.edits import Edit
 from opparity._explain.lab import Lab
 
@@ -33,7 +33,7 @@ def complexity(case: Case) -> tuple[int, ...]:
         for t in tensors
     )
     oddities += len(case.kwargs) + (case.form != "function") + (case.out_layout != "contiguous") + bool(case.producer)
-    oddities += len(case.placement)
+    oddities += len(case.placement) + programs.oddities(case)
     if case.backward:
         oddities += 1 + (case.backward.cotangent != "contiguous") + (case.backward.mode != "plain")
     steps = len(case.program.steps) if case.program else 0
@@ -49,9 +49,15 @@ class Shrinker:
         self._recipes = {name: t.values for name, t in failure.case.tensors.items() if isinstance(t.values, Drawn)}
 
     def run(self) -> Failure:
+        if self.best.case.program:
+            # Steps have a budget of their own, since what is left of them says more than any size.
+            budget = self._lab.budget
+            self._lab.extend(budget.signatures * 3 // 2, budget.cases)
+            self.best = programs.reduced(self._lab, self.best)
+            self._lab.extend(budget.signatures // 2, budget.cases)
         if self._replay and self.best.case.choices and self.best.case.invalid is None:
             self._until_stuck(self._simplest_decisions, self._smaller_decisions)
-        self._until_stuck(self._fewer_steps, self._plainer, self._smaller_shapes)
+        self._until_stuck(self._plainer, self._smaller_shapes)
         self._simpler_values()
         return self.best
 
@@ -75,11 +81,6 @@ class Shrinker:
         for key in sorted(numbers, key=dict(self.best.case.choices).__getitem__, reverse=True):
             self._descend(dict(self.best.case.choices).get(key, 0), functools.partial(self._deciding, key))
 
-    def _fewer_steps(self) -> None:
-        program = self.best.case.program
-        steps = reversed(range(len(program.steps) if program else 0))
-        self._apply_all([_proposal(edits.without_step(step), edits.without_unused_inputs) for step in steps])
-
     def _plainer(self) -> None:
         case = self.best.case
         changes: list[Edit] = [
@@ -95,11 +96,12 @@ class Shrinker:
         changes += [edits.replicated(name) for name in case.placement]
         changes += [edits.without_gradient(name) for name in case.arguments]
         changes += [edits.without_keyword(name) for name in case.kwargs] * (self._replay is not None)
+        changes += programs.simplifications(case)
         self._apply_all([_proposal(change) for change in changes])
 
     def _smaller_shapes(self) -> None:
         """Axes of one length usually have to stay equal, so they shrink together before they shrink apart."""
-        if not self._free_shapes:
+        if not (self._free_shapes or programs.is_generated(self.best.case)):
             return
         for together in (True, False):
             for length, axes in _axis_groups(self.best.case, together):
@@ -200,7 +202,7 @@ class Shrinker:
                 args, kwargs = substitute(
                     (fresh.args, fresh.kwargs), int, lambda n: length if n == old and type(n) is int else n
                 )
-                variants += [replace(fresh, args=args, kwargs=kwargs)]
+                variants += [programs.with_integers(replace(fresh, args=args, kwargs=kwargs), old, length)]
             return [candidate for variant in variants for candidate in self._carry(case, variant)]
 
         return propose
