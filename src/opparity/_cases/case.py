@@ -57,6 +57,8 @@ class Tensor:
     requires_grad: bool = False
     storage: int | None = None
     """Tensors with the same number share memory."""
+    on_host: bool = False
+    """Stays on the CPU when the others go to the device, which makes the call invalid."""
 
     @property
     def ndim(self) -> int:

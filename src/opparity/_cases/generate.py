@@ -61,6 +61,7 @@ class Space:
     invalid: float = 0
     """The share of signatures that are made invalid."""
     producers: bool = False
+    two_devices: bool = False
 
 
 class Generator:
@@ -223,7 +224,7 @@ class Generator:
         valued |= {name: Drawn("normal", self._seed + 1000 * key.signature + n) for n, name in enumerate(state)}
         measure = key.draw == 0 and key.signature in range(0, 20, 5)
         case = replace(with_recipes(case, valued), seed=rng.getrandbits(31), measure=measure)
-        return case if case.invalid is None else spoil(case, rng)
+        return case if case.invalid is None else spoil(case, rng, "inplace" in self._space.forms, self._space.two_devices)
 
 
 def with_recipes(case: Case, drawn: Mapping[str, Drawn]) -> Case:

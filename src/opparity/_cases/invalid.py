@@ -11,11 +11,12 @@ import torch
 from opparity._cases.case import Case, Domain, Drawn, Tensor
 
 
-def spoil(case: Case, rng: random.Random) -> Case:
+def spoil(case: Case, rng: random.Random, in_place: bool, two_devices: bool) -> Case:
     """One such change. The kind is drawn first, so that a tensor's many axes do not crowd out the scalars."""
     kinds = [
         options for spoiler in (_shapes, _shapes, _contents, _scalars, _scalars) if (options := list(spoiler(case)))
     ]
+    kinds += [options for options in (_leaf(case, in_place), _left_behind(case) * two_devices) if options]
     if not kinds:
         return replace(case, invalid="nothing")
     how, spoiled = rng.choice(rng.choice(kinds))
@@ -53,6 +54,20 @@ def _contents(case: Case) -> Iterator[tuple[str, Case]]:
         if len(case.tensors) > 1 and not domain.structure:
             other = torch.int64 if tensor.inexact else torch.float32
             yield f"{name} has the wrong kind of dtype", case.with_tensor(name, replace(tensor, dtype=other))
+
+
+def _leaf(case: Case, has_in_place_form: bool) -> list[tuple[str, Case]]:
+    first = case.arguments.get("x")
+    writes = case.kwargs.get("inplace") is True or case.op.endswith("_")
+    if first is None or not first.inexact or not (writes or has_in_place_form):
+        return []
+    leaf = case.with_tensor("x", replace(first, requires_grad=True))
+    return [("x is a leaf that requires grad and is changed in place", leaf if writes else replace(leaf, form="inplace"))]
+
+
+def _left_behind(case: Case) -> list[tuple[str, Case]]:
+    operands = [(name, tensor) for name, tensor in _free_tensors(case) if tensor.inexact and tensor.ndim and tensor.numel]
+    return [(f"{name} is on another device", case.with_tensor(name, replace(t, on_host=True))) for name, t in operands[1:]]
 
 
 def _scalars(case: Case) -> Iterator[tuple[str, Case]]:

@@ -40,7 +40,8 @@ class Material:
         return name if storage is None else storage
 
     def fresh(self, device: str = "cpu") -> Inputs:
-        buffers = {key: flat.clone() if device == "cpu" else flat.to(device) for key, flat in self.buffers.items()}
+        staying = {self.key(name) for name, spec in self.specs.items() if spec.on_host or device == "cpu"}
+        buffers = {key: flat.clone() if key in staying else flat.to(device) for key, flat in self.buffers.items()}
         made: dict[tuple[object, ...], torch.Tensor] = {}
         tensors = {}
         for name, spec in self.specs.items():

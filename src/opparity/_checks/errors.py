@@ -30,6 +30,12 @@ def declined(error: BaseException) -> str | None:
     return None
 
 
+def is_refusal(case: Case, error: BaseException) -> bool:
+    """Whether the reference refused an invalid call, and did not merely lack a kernel for it."""
+    apart = any(tensor.on_host for tensor in case.tensors.values())
+    return declined(error) is None and (not apart or "device" in str(error))
+
+
 def raised(case: Case, error: BaseException, checks: frozenset[Check]) -> Mismatch:
     """The subject raised on a call that the reference accepts."""
     cause = cause_of(error)

@@ -23,7 +23,7 @@ def gradients(trial: Trial) -> Mismatch | None:
     mismatch = _of_order(trial, "gradient")
     if mismatch or trial.case.backward.mode != "second":
         return mismatch
-    if any(isinstance(value, torch.Tensor) and value.requires_grad for value in trial.got.of_kind("gradient").values()):
+    if any(value is not None for value in trial.got.of_kind("second").values()):
         return _of_order(trial, "second")
     if any(value is not None for value in trial.eager.of_kind("second").values()):
         trial.notes.append("the subject's backward is not differentiable, so second derivatives were not checked")
@@ -44,6 +44,8 @@ def _of_order(trial: Trial, kind: str) -> Mismatch | None:
                 return mismatch
     mismatch = trial.compare(Check.GRADIENT, values)
     if mismatch is None:
+        if all(trial.got.seen.get(slot) is None for slot in values):
+            trial.judged.discard(Check.GRADIENT)
         return _by_differences(trial, list(values)) if trial.plain_eager else None
     missing = [slot for slot in values if trial.got.seen.get(slot) is None and mismatch.message.startswith(str(slot))]
     if missing:

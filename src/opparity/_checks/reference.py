@@ -108,9 +108,11 @@ def run_reference(subject: Subject, case: Case, device: str) -> Reference:
 
 
 def _ways(subject: Subject, case: Case, device: str) -> Iterator[Way]:
-    yield Way()
     if case.invalid is not None:
+        # The meta device stands in for the subject's, to see whether PyTorch lets these operands be apart.
+        yield Way(device="meta" if any(tensor.on_host for tensor in case.tensors.values()) else "cpu")
         return
+    yield Way()
     if subject.user_reference or (subject.op is None and device != "cpu"):
         yield Way(lambda tensor: tensor.to(wide(tensor.dtype)))
     if subject.user_reference:
@@ -127,13 +129,15 @@ def _forms(subject: Subject, case: Case, way: Way, errors: list[BaseException]) 
             yield with_out
     else:
         yield case
-    if errors and case.producer is None and "leaf Variable" in str(errors[-1]) and case.invalid is None:
+    if case.invalid is not None:
+        return
+    if errors and case.producer is None and "leaf Variable" in str(errors[-1]):
         case = replace(case, producer="clone")
         yield case
     if case.form != "function" and "out" not in case.kwargs:
         case = replace(case, form="function", out_layout="contiguous")
         yield case
-    if case.backward is not None and case.backward.mode != "plain" and subject.op is not None:
+    if case.backward is not None and case.backward.mode != "plain":
         case = replace(case, backward=Backward(case.backward.cotangent))
         yield case
     if case.backward is not None and subject.op is not None:

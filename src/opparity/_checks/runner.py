@@ -130,7 +130,14 @@ class Runner:
     @contextlib.contextmanager
     def _surroundings(self) -> Iterator[None]:
         engines = contextlib.nullcontext() if self._settings.engines else engines_off()
-        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"), engines:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            # Backward stays in this thread, where a debugger can follow it.
+            torch.autograd.set_multithreading_enabled(False),
+            warnings.catch_warnings(action="ignore"),
+            engines,
+        ):
             yield
 
     def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | _Pending:
@@ -152,7 +159,7 @@ class Runner:
         return _Pending(position, case, subject, reference)
 
     def _rejected(self, subject: Subject, case: Case, position: int, rejection: BaseException) -> Outcome:
-        if case.invalid is None or errors.declined(rejection):
+        if case.invalid is None or not errors.is_refusal(case, rejection):
             return Outcome(None, reason=f"the reference raises {summary(rejection)}")
         self._watch("compile", [position])
         try:

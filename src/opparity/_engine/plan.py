@@ -90,6 +90,7 @@ def for_op(source: Source, op: Op, bench: Bench, evaluate: Evaluate) -> Plan:
         modes=tuple(mode for mode in _modes(checks, target) if mode not in op.limits),
         invalid=(1 if checks == {Check.ERRORS} else _INVALID_SHARE) if wants_errors else 0,
         producers=target.fuses,
+        two_devices=settings.device != "cpu",
     )
     budget = settings.cases or target.signatures * target.draws
     # A small budget still gets a few dozen signatures where they are cheap, and a few where they are not.
@@ -150,7 +151,17 @@ def _checks(settings: Settings, target: Target) -> frozenset[Check]:
 
 
 def _modes(checks: frozenset[Check], target: Target) -> tuple[BackwardMode, ...]:
-    return target.backward_modes if Check.GRADIENT in checks else ()
+    lacking = () if _can_checkpoint(torch.device(target.device).type) else ("checkpoint", "reentrant")
+    return tuple(mode for mode in target.backward_modes if mode not in lacking) if Check.GRADIENT in checks else ()
+
+
+def _can_checkpoint(device_type: str) -> bool:
+    """Checkpointing re-enters autocast, which a new device may not have yet."""
+    try:
+        torch.autocast(device_type, enabled=False)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def _forward_only(outcomes: Sequence[Outcome]) -> bool:

@@ -90,10 +90,10 @@ def spelling(name: str) -> str:
 
 def tensor_lines(material: Material, targets: dict[str, str], sidecar: Sidecar, device: str) -> Iterator[str]:
     """Statements that build each tensor under its name in `targets`, with its strides and its aliasing."""
-    on_device = "" if device == "cpu" else f".to({device!r})"
     built: dict[Any, str] = {}
     for name, target in targets.items():
         spec, key = material.specs[name], material.key(name)
+        on_device = "" if device == "cpu" or spec.on_host else f".to({device!r})"
         grad = ".requires_grad_()" * spec.requires_grad
         identity = (key, spec.shape, spec.geometry, spec.requires_grad)
         twins = [other for other in material.specs if material.key(other) == key and material.specs[other] != spec]

@@ -1,0 +1,256 @@
+"""Rounding passes and wrong values fail, for the kinds of function that people write."""
+
+import collections
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import opparity
+
+pytestmark = pytest.mark.usefixtures("unconfirmed")
+
+
+def randn(*shape, seed=0, scale=1.0, shift=0.0, dtype=torch.float32):
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale + shift).to(dtype)
+
+
+def forward(subject, reference, *inputs, **settings):
+    return opparity.check(subject, *inputs, reference=reference, checks=["forward"], **settings)
+
+
+def in_order(x):
+    return torch.from_numpy(np.cumsum(x.numpy(), -1)[..., -1].copy())
+
+
+def rms_norm(x, eps=1e-6):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def online_softmax(x):
+    peak, total = torch.full_like(x[:, :1], -math.inf), torch.zeros_like(x[:, :1])
+    for block in x.split(16, 1):
+        new = torch.maximum(peak, block.amax(1, keepdim=True))
+        total, peak = total * (peak - new).exp() + (block - new).exp().sum(1, keepdim=True), new
+    return (x - peak).exp() / total
+
+
+def conv_by_unfold(x, w):
+    return (w.flatten(1) @ F.unfold(x, 3)).view(len(x), len(w), x.size(2) - 2, -1)
+
+
+def dft(x):
+    k = torch.arange(x.size(-1), dtype=torch.float64)
+    return x.to(torch.complex64) @ torch.exp(-2j * math.pi * k[:, None] * k / len(k)).to(torch.complex64)
+
+
+def erf_gelu(x):
+    return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
+
+
+def sum_rows(x):
+    return x.sum(-1)
+
+
+BF16, HALF = torch.bfloat16, torch.float16
+HONEST = {
+    "sum in order": (in_order, sum_rows, randn(32, 3000, scale=20)),
+    "positive sum in order": (in_order, sum_rows, randn(8, 20_000, shift=5)),
+    "online softmax": (online_softmax, lambda x: x.softmax(1), randn(8, 200, scale=10)),
+    "convolution by unfold": (conv_by_unfold, F.conv2d, randn(2, 16, 9, 9, scale=1e6), randn(8, 16, 3, 3, seed=1)),
+    "gelu's cancelling tail": (erf_gelu, F.gelu, randn(2000, scale=3)),
+    "dft by matrix": (dft, torch.fft.fft, randn(4, 96)),
+    "solve by inverse": (lambda a, b: a.inverse() @ b, torch.linalg.solve, randn(12, 12), randn(12, 3, seed=1)),
+    "reference casts inside": (lambda x: x * torch.rsqrt(x.square().mean(-1, True) + 1e-6), rms_norm, randn(16, 64, dtype=BF16)),
+    "reference widens": (lambda x: x * x.sigmoid(), lambda x: F.silu(x.double()).to(x.dtype), randn(999, dtype=HALF)),
+    "division by reciprocal": (lambda x: x * (1 / 7.0), lambda x: x / 7, randn(999)),
+    "floor of a product": (lambda x: (x * 0.1 * 30).floor(), lambda x: (x * 3).floor(), torch.arange(-500, 500) / 7),
+    "cast to integers": (lambda x: (x / 0.1).long(), lambda x: (x * 10).long(), torch.arange(-500, 500) / 30),
+    "tied top-k": (lambda x: x.size(1) - 1 - x.flip(1).topk(9)[1], lambda x: x.topk(9)[1], randn(4, 99, dtype=BF16)),
+    "float64": (in_order, sum_rows, randn(32, 3000, dtype=torch.float64) / 3),
+}
+WRONG = {
+    "tanh for erf": (lambda x: F.gelu(x, approximate="tanh"), F.gelu, randn(500)),
+    "wrong epsilon": (lambda x: rms_norm(x, 1e-3), rms_norm, randn(16, 64, scale=0.02, dtype=BF16)),
+    "biased variance": (lambda x: x.var(1, correction=0), lambda x: x.var(1), randn(4, 3000)),
+    "last term dropped": (lambda x: x[:, :-1].sum(1), sum_rows, randn(4, 8192, scale=0.1, shift=1)),
+    "sum through half": (lambda x: x.half().sum(1, dtype=torch.float32), sum_rows, randn(4, 64)),
+    "promoted add in half": (lambda x, y: (x + y.half()).float(), torch.add, randn(99, dtype=HALF), randn(99, seed=1)),
+    "log of one plus": (lambda x: (1 + x).log(), torch.log1p, randn(99, scale=1e-5)),
+    "naive softmax": (lambda x: x.exp() / x.exp().sum(), lambda x: x.softmax(0), randn(9, scale=100)),
+    "NaN at the edge of a domain": (lambda x: (x * 1.000001).acos(), torch.acos, torch.ones(3)),
+    "integers through floats": (lambda x: (x.double() + 1).long(), lambda x: x + 1, torch.tensor([2**60])),
+    "last of tied maxima": (lambda x: 2 - x.flip(0).argmax(), torch.argmax, torch.tensor([3.0, 1, 3])),
+    "conjugated": (lambda x: torch.fft.fft(x).conj(), torch.fft.fft, randn(16)),
+    "tiny outputs": (lambda x: x * x * 1.01, torch.square, randn(99, scale=1e-12)),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_rounding_passes(name):
+    subject, reference, *inputs = HONEST[name]
+    assert not torch.equal(subject(*inputs), reference(*inputs))
+    result = forward(subject, reference, *inputs)
+    assert result.status == "pass", result
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_values_fail(name):
+    assert forward(*WRONG[name]).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("name", "severity"), [("tanh for erf", "imprecise"), ("naive softmax", "wrong"), ("integers through floats", "edge")]
+)
+def test_severity(name, severity):
+    assert [finding.severity for finding in forward(*WRONG[name]).findings] == [severity]
+
+
+def test_fail_on_names_the_mildest_severity_that_counts():
+    result = forward(*WRONG["tanh for erf"], fail_on="edge")
+    assert result.ok
+    assert len(result.findings) == 1
+
+
+def test_noise_is_inconclusive():
+    def noise(x):
+        return (x - x.mean(1, keepdim=True)).sum(1)
+
+    result = forward(lambda x: noise(x.flip(1)), noise, randn(16, 300))
+    assert result.status == "inconclusive"
+    assert not result
+
+
+def test_drift_of_a_long_constant_sum_is_not_blamed():
+    assert forward(in_order, sum_rows, torch.full((2, 200_000), 0.1)).status == "inconclusive"
+
+
+def test_overflow_that_depends_on_order_is_not_blamed():
+    x = torch.tensor([[3e38, -3e38, 3e38, -2e38]])
+    assert forward(lambda x: in_order(x[:, [0, 2, 1, 3]]), sum_rows, x).status != "fail"
+
+
+def test_agreeing_with_eager_is_never_blamed_but_eager_alone_is():
+    x = randn(2, 4, 6, 6, shift=3000).contiguous(memory_format=torch.channels_last)
+
+    def reference(x):
+        return F.group_norm(x, 2)
+
+    agreeing = forward(lambda x: reference(x), reference, x)
+    assert agreeing.ok
+    assert any("eager itself" in note for note in agreeing.notes)
+    assert forward(reference, None, x).status == "fail"
+
+
+def test_a_pass_says_what_it_would_have_caught():
+    x = randn(64, 64)
+    error = forward(lambda x: x @ x, lambda x: x.mm(x), x).resolution["float32"]
+    assert 1e-7 < error < 1e-4
+    assert forward(lambda x: x @ x * (1 + 3 * error), lambda x: x.mm(x), x).status == "fail"
+
+
+def test_precision_can_be_granted():
+    def tf32(a, b):
+        return torch.mm(*((x.view(torch.int32) & -8192).view(torch.float32) for x in (a, b)))
+
+    inputs = randn(16, 64), randn(64, 16, seed=1)
+    assert forward(tf32, torch.mm, *inputs).status == "fail"
+    granted = forward(tf32, torch.mm, *inputs, precision="tf32")
+    assert granted.ok
+    assert "tf32 precision is granted" in granted.notes
+    assert forward(lambda x: x.half().float().exp(), torch.exp, randn(99), precision="tf32").status == "fail"
+    assert forward(lambda x: x.bfloat16().exp().float(), torch.exp, randn(99), precision="bfloat16").ok
+
+
+def test_tolerances_replace_the_envelope():
+    x = randn(99)
+    assert forward(lambda x: x.exp() * 1.001, torch.exp, x, rtol=2e-3).ok
+    assert forward(lambda x: x.exp(), torch.exp, x, rtol=0, atol=0).ok
+    assert not forward(lambda x: x.exp() * (1 + 2**-22), torch.exp, x, rtol=0, atol=0).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "reference",
+    [lambda x: scipy.special.softmax(x.numpy(), -1), lambda x: scipy.special.softmax(x.astype(np.float64), axis=-1)],
+    ids=["takes tensors", "takes arrays"],
+)
+def test_numpy_references(reference, dtype):
+    x = randn(4, 50, dtype=dtype)
+    result = opparity.check(lambda x: x.softmax(-1), x, reference=reference)
+    assert result.ok, result
+    assert any("weaker judge" in note for note in result.notes)
+    assert forward(lambda x: x.softmax(0), reference, x).status == "fail"
+
+
+def test_functions_may_create_tensors_and_close_over_weights():
+    weight = randn(32, 32, seed=3)
+
+    def reference(x):
+        return (x + torch.arange(32) * 0.1 + torch.ones(32)) @ weight
+
+    def spread_out(x, shift=1.0):
+        return x @ weight + (torch.arange(32) * 0.1 + shift) @ weight
+
+    result = opparity.check(spread_out, randn(8, 32), reference=reference)
+    assert result.ok, result
+    assert not any("weaker" in note for note in result.notes)
+    assert forward(lambda x: spread_out(x, 1.001), reference, randn(8, 32)).status == "fail"
+
+
+def test_defaults_that_depend_on_the_dtype_are_kept():
+    x = randn(4, 16, scale=1e-4)
+    x[0, 0] = math.inf
+    assert opparity.check(lambda x: (F.rms_norm(x[1:], (16,)), x.nan_to_num()), x).ok
+
+
+def test_a_reference_that_reads_bits():
+    assert opparity.check(lambda x: (x.view(torch.int32) & -8192).view(torch.float32) * 3, randn(99)).ok
+
+
+def test_a_recurrent_layer_gets_the_full_judge():
+    result = opparity.check(nn.LSTM(4, 5), randn(3, 2, 4), checks=["forward"])
+    assert result.ok, result
+    assert not any("weaker" in note for note in result.notes)
+
+
+@dataclasses.dataclass
+class Output:
+    loss: torch.Tensor
+    extras: dict
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def report(pair, options, *, mean=torch.mean, label="ok"):
+    loss = mean(pair.left * pair.right) * options["scale"]
+    return Output(loss, {"value": loss.item(), "half": loss.item() / 2, "label": label, "count": 3, "none": None})
+
+
+def test_nested_inputs_and_outputs():
+    inputs = Pair(randn(300), randn(300, seed=1)), {"scale": 2}
+    assert opparity.check(lambda *a: report(*a, mean=lambda x: x.flip(0).cumsum(0)[-1] / 300), *inputs, reference=report).ok
+    (finding,) = forward(lambda *a: report(*a, label="bad"), report, *inputs).findings
+    assert finding.message == "result.extras['label']: got 'bad', expected 'ok'"
+
+
+@pytest.mark.parametrize(
+    ("subject", "message"),
+    [
+        (lambda x: x.double(), "dtype of result: got float64, expected float32"),
+        (lambda x: x[None], "shape of result: got (1, 1), expected (1,)"),
+        (lambda x: (x, x), "got result[0], result[1]; expected result"),
+        (lambda x: None, "type of result: got NoneType, expected Tensor"),
+        (lambda x: x[9], "raises IndexError"),
+    ],
+)
+def test_structure_dtype_and_shape_must_match(subject, message):
+    (finding,) = forward(subject, torch.clone, randn(4)).findings
+    assert message in finding.message
