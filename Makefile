@@ -27,5 +27,5 @@ $(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,opinfo,onnxruntime,openvino]"
+	$(INSTALL) ".[dev,dtensor,opinfo,onnxruntime,openvino]"
 	touch $@

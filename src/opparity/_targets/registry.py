@@ -28,6 +28,8 @@ _BUILT_IN = {
     "openvino": _Entry("opparity._targets.openvino:OpenVino", "openvino", ("openvino",)),
     "executorch": _Entry("opparity._targets.executorch:ExecuTorch", "executorch", ("executorch",)),
     "executorch:xnnpack": _Entry("opparity._targets.xnnpack:Xnnpack", "executorch", ("executorch",)),
+    "dtensor:N": _Entry("opparity._targets.dtensor.target:Sharded", "dtensor", ("cloudpickle",)),
+    "dtensor:RxC": _Entry("opparity._targets.dtensor.target:Sharded", "dtensor", ("cloudpickle",)),
 }
 
 
