@@ -32,6 +32,8 @@ def command(tmp_path):
 
     def run(*arguments, **environment):
         line = [sys.executable, "-m", "opparity", *map(str, arguments)]
-        return subprocess.run(line, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+        return subprocess.run(
+            line, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True, timeout=600
+        )
 
     return run

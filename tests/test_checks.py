@@ -44,7 +44,9 @@ def test_cotangents_come_in_several_layouts():
     def backward(ctx, grad, x):
         return 2 * (grad if grad.is_contiguous() or grad.ndim < 2 else grad.mT.reshape(grad.shape))
 
-    finding = only_finding(opparity.check(with_backward(lambda x: x * 2, backward), randn(3, 5), reference=lambda x: x * 2))
+    finding = only_finding(
+        opparity.check(with_backward(lambda x: x * 2, backward), randn(3, 5), reference=lambda x: x * 2)
+    )
     assert "the incoming gradient is transposed" in finding.trigger
 
 
@@ -52,7 +54,9 @@ def test_subsets_of_inputs_take_a_gradient():
     def backward(ctx, grad, x, y):
         return grad * y, grad * x * ctx.needs_input_grad[0]
 
-    finding = only_finding(opparity.check(with_backward(torch.mul, backward), randn(4), randn(4, seed=1), reference=torch.mul))
+    finding = only_finding(
+        opparity.check(with_backward(torch.mul, backward), randn(4), randn(4, seed=1), reference=torch.mul)
+    )
     assert "x takes no gradient" in finding.trigger
 
 
@@ -159,8 +163,13 @@ def test_given_strides_offsets_and_aliasing_reach_the_subject():
 
 
 def test_an_input_that_is_overwritten():
-    finding = only_finding(opparity.check(lambda x: x.exp_().clone(), randn(4), reference=torch.exp, checks=["mutation"]))
-    assert (finding.check, finding.message) == ("mutation", "x is changed by the call, but the reference leaves it alone")
+    finding = only_finding(
+        opparity.check(lambda x: x.exp_().clone(), randn(4), reference=torch.exp, checks=["mutation"])
+    )
+    assert (finding.check, finding.message) == (
+        "mutation",
+        "x is changed by the call, but the reference leaves it alone",
+    )
 
 
 def test_a_write_that_is_lost():
@@ -183,7 +192,9 @@ def test_an_output_that_is_its_input():
     def shortcut(x):
         return x if x.dtype == torch.uint8 else x.abs()
 
-    assert "shares memory with x" in only_finding(opparity.check_op("abs", shortcut, dtypes=["uint8"], cases=20)).message
+    assert (
+        "shares memory with x" in only_finding(opparity.check_op("abs", shortcut, dtypes=["uint8"], cases=20)).message
+    )
 
 
 def test_buffers_are_compared():

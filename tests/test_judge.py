@@ -67,7 +67,11 @@ HONEST = {
     "gelu's cancelling tail": (erf_gelu, F.gelu, randn(2000, scale=3)),
     "dft by matrix": (dft, torch.fft.fft, randn(4, 96)),
     "solve by inverse": (lambda a, b: a.inverse() @ b, torch.linalg.solve, randn(12, 12), randn(12, 3, seed=1)),
-    "reference casts inside": (lambda x: x * torch.rsqrt(x.square().mean(-1, True) + 1e-6), rms_norm, randn(16, 64, dtype=BF16)),
+    "reference casts inside": (
+        lambda x: x * torch.rsqrt(x.square().mean(-1, True) + 1e-6),
+        rms_norm,
+        randn(16, 64, dtype=BF16),
+    ),
     "reference widens": (lambda x: x * x.sigmoid(), lambda x: F.silu(x.double()).to(x.dtype), randn(999, dtype=HALF)),
     "division by reciprocal": (lambda x: x * (1 / 7.0), lambda x: x / 7, randn(999)),
     "floor of a product": (lambda x: (x * 0.1 * 30).floor(), lambda x: (x * 3).floor(), torch.arange(-500, 500) / 7),
@@ -106,7 +110,8 @@ def test_wrong_values_fail(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "severity"), [("tanh for erf", "imprecise"), ("naive softmax", "wrong"), ("integers through floats", "edge")]
+    ("name", "severity"),
+    [("tanh for erf", "imprecise"), ("naive softmax", "wrong"), ("integers through floats", "edge")],
 )
 def test_severity(name, severity):
     assert [finding.severity for finding in forward(*WRONG[name]).findings] == [severity]
@@ -236,7 +241,9 @@ def report(pair, options, *, mean=torch.mean, label="ok"):
 
 def test_nested_inputs_and_outputs():
     inputs = Pair(randn(300), randn(300, seed=1)), {"scale": 2}
-    assert opparity.check(lambda *a: report(*a, mean=lambda x: x.flip(0).cumsum(0)[-1] / 300), *inputs, reference=report).ok
+    assert opparity.check(
+        lambda *a: report(*a, mean=lambda x: x.flip(0).cumsum(0)[-1] / 300), *inputs, reference=report
+    ).ok
     (finding,) = forward(lambda *a: report(*a, label="bad"), report, *inputs).findings
     assert finding.message == "result.extras['label']: got 'bad', expected 'ok'"
 

@@ -224,7 +224,9 @@ class Generator:
         valued |= {name: Drawn("normal", self._seed + 1000 * key.signature + n) for n, name in enumerate(state)}
         measure = key.draw == 0 and key.signature in range(0, 20, 5)
         case = replace(with_recipes(case, valued), seed=rng.getrandbits(31), measure=measure)
-        return case if case.invalid is None else spoil(case, rng, "inplace" in self._space.forms, self._space.two_devices)
+        return (
+            case if case.invalid is None else spoil(case, rng, "inplace" in self._space.forms, self._space.two_devices)
+        )
 
 
 def with_recipes(case: Case, drawn: Mapping[str, Drawn]) -> Case:

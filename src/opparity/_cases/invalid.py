@@ -62,12 +62,18 @@ def _leaf(case: Case, has_in_place_form: bool) -> list[tuple[str, Case]]:
     if first is None or not first.inexact or not (writes or has_in_place_form):
         return []
     leaf = case.with_tensor("x", replace(first, requires_grad=True))
-    return [("x is a leaf that requires grad and is changed in place", leaf if writes else replace(leaf, form="inplace"))]
+    return [
+        ("x is a leaf that requires grad and is changed in place", leaf if writes else replace(leaf, form="inplace"))
+    ]
 
 
 def _left_behind(case: Case) -> list[tuple[str, Case]]:
-    operands = [(name, tensor) for name, tensor in _free_tensors(case) if tensor.inexact and tensor.ndim and tensor.numel]
-    return [(f"{name} is on another device", case.with_tensor(name, replace(t, on_host=True))) for name, t in operands[1:]]
+    operands = [
+        (name, tensor) for name, tensor in _free_tensors(case) if tensor.inexact and tensor.ndim and tensor.numel
+    ]
+    return [
+        (f"{name} is on another device", case.with_tensor(name, replace(t, on_host=True))) for name, t in operands[1:]
+    ]
 
 
 def _scalars(case: Case) -> Iterator[tuple[str, Case]]:

@@ -39,9 +39,11 @@ class Dice:
 
     shape: tuple[int, ...]
     generator: torch.Generator
+    precision: torch.dtype = torch.float32
+    """Of the random digits. Drawing float64 is several times slower."""
 
     def normal(self) -> torch.Tensor:
-        return torch.randn(self.shape, generator=self.generator, dtype=torch.float64)
+        return torch.randn(self.shape, generator=self.generator, dtype=self.precision).double()
 
     def uniform(self, low: float = 0, high: float = 1) -> torch.Tensor:
         return torch.empty(self.shape, dtype=torch.float64).uniform_(low, high, generator=self.generator)

@@ -53,7 +53,8 @@ def allows(domain: Domain, values: torch.Tensor) -> bool:
 
 def _draw(tensor: Tensor, drawn: Drawn) -> torch.Tensor:
     domain, recipe = tensor.domain, drawn.recipe
-    dice = Dice(tensor.shape, torch.Generator().manual_seed(drawn.seed))
+    precision = torch.float64 if tensor.dtype in (torch.float64, torch.complex128) else torch.float32
+    dice = Dice(tensor.shape, torch.Generator().manual_seed(drawn.seed), precision)
     # PyTorch does not define complex results near overflow or at infinity.
     mild = domain.mild or tensor.dtype.is_complex or domain.structure not in (None, "sorted")
     if (mild and recipe in recipes.EXTREME) or ((domain.finite or domain.strict) and recipe in recipes.NON_FINITE):

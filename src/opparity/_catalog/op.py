@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 import torch
 
-from opparity._cases.case import Form
+from opparity._cases.case import Case, Form
 from opparity._cases.draw import Arguments, Draw
 
 Generate = Callable[[Draw], Arguments]
@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     through: Callable[..., Any]
     numpy: Callable[..., Any]
     limits: Mapping[str, str]
+    fatal: Callable[[Case], bool]
     family: str
 
 
@@ -48,6 +49,8 @@ class Op:
     """An independent reference. It takes the same arguments, with arrays for tensors."""
     limits: Mapping[str, str] = field(default_factory=dict)
     """What does not apply, with the reason: a check, a form, `second` or `finite_differences`."""
+    fatal: Callable[[Case], bool] | None = None
+    """The calls that crash eager or corrupt its memory. They run only when eager is the subject, in a worker."""
     source: Literal["native", "opinfo"] = "native"
 
     @property

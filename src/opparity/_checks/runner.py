@@ -143,6 +143,9 @@ class Runner:
     def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | _Pending:
         if reason := _out_of_scope(subject, case):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
+        fatal = subject.op is not None and subject.op.fatal is not None and subject.op.fatal(case)
+        if fatal and not (self.is_plain_eager(subject) and self._target.timeout is not None):
+            return Outcome(None, reason="it would crash the reference")
         self._watch("subject" if self.is_plain_eager(subject) else "reference", [position])
         try:
             reference = run_reference(subject, case, self._settings.device)

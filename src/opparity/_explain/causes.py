@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from opparity._cases.values import extreme, values_of
 from opparity._checks.outcome import Failure
 from opparity._core.vocabulary import Severity, rank
-from opparity._explain import company, programs
+from opparity._explain import company, edits, programs
 from opparity._explain.ablate import trigger_of
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.lab import Budget, Evaluate, Lab
 from opparity._explain.shrink import Replay, Shrinker, complexity
 
 _SHRINKS_OF_A_KIND = 4
+_MOST_SIDE_EFFECTS = 32
 _CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=3, cases=3)
 
 
@@ -47,8 +48,10 @@ class Explainer:
 
     def causes(self, failures: Sequence[Failure]) -> list[Cause]:
         causes: dict[tuple[object, ...], Cause] = {}
-        for kind in dict.fromkeys(failure.mismatch.kind for failure in failures):
+        kinds = dict.fromkeys(failure.mismatch.kind for failure in failures)
+        for kind in sorted(kinds, key=lambda kind: kind[1] != "output value"):
             pending = sorted((f for f in failures if f.mismatch.kind == kind), key=_priority)
+            pending = self._not_side_effects(pending, list(causes.values()))
             for attempt in range(_SHRINKS_OF_A_KIND + 2 * (self.budget.width == 1)):
                 if not pending or (attempt and kind[1] == "timeout"):
                     break
@@ -64,6 +67,21 @@ class Explainer:
                     failure
                 )
         return sorted(causes.values(), key=lambda cause: -rank(cause.severity))
+
+    def _not_side_effects(self, failures: list[Failure], causes: Sequence[Cause]) -> list[Failure]:
+        """A wrong output can be right by luck and show in the gradient. With new values it shows as what it is."""
+        known = [c for c in causes if c.failure.mismatch.symptom == "output value" and c.trigger.conditions]
+        suspects = [(f, c) for f in failures if (c := next((c for c in known if c.trigger.covers(f.case)), None))]
+        if not 0 < len(suspects) <= _MOST_SIDE_EFFECTS or failures[0].mismatch.symptom in ("crash", "timeout"):
+            return failures
+        explained = set()
+        for (failure, cause), outcome in zip(
+            suspects, self.evaluate([edits.redrawn(f.case) for f, _ in suspects]), strict=True
+        ):
+            if outcome.failure and outcome.failure.mismatch.kind == cause.failure.mismatch.kind:
+                cause.members.append(failure)
+                explained.add(id(failure))
+        return [failure for failure in failures if id(failure) not in explained]
 
     def _explain(self, failure: Failure) -> Cause:
         budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)

@@ -1,12 +1,13 @@
 """Changes to a case, shared by the shrinker and by ablation. An edit that does not apply returns None."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opparity._cases.case import Backward, Case, Tensor
+from opparity._cases.case import Backward, Case, Drawn, Tensor
 from opparity._cases.values import allows, values_of, with_values
 
 Edit = Callable[[Case], Case | None]
@@ -91,6 +92,21 @@ def revalued(name: str, change: Change) -> Edit:
         return case.with_tensor(name, with_values(spec, values)) if allows(spec.domain, values) else None
 
     return edit
+
+
+def redrawn(case: Case) -> Case:
+    """With fresh normal values in every floating-point argument that is free to have them."""
+    numbers = itertools.count()
+
+    def redraw(name: str, tensor: Tensor) -> Tensor:
+        free = name in case.arguments and tensor.inexact and tensor.storage is None
+        return (
+            replace(tensor, values=Drawn("normal", next(numbers)))
+            if free and tensor.domain.structure != "constant"
+            else tensor
+        )
+
+    return case.map(redraw)
 
 
 def cropped(values: torch.Tensor, shape: Sequence[int], focus: Sequence[int]) -> torch.Tensor:

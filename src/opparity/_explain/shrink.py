@@ -56,7 +56,7 @@ class Shrinker:
             self.best = programs.reduced(self._lab, self.best)
             self._lab.extend(budget.signatures // 2, budget.cases)
         if self._replay and self.best.case.choices and self.best.case.invalid is None:
-            self._until_stuck(self._simplest_decisions, self._smaller_decisions)
+            self._until_stuck(self._simplest_decisions, self._smaller_decisions, self._commoner_decisions)
         self._until_stuck(self._plainer, self._smaller_shapes)
         self._simpler_values()
         return self.best

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from opparity._cases.case import Case, Drawn, Tensor
+from opparity._cases.case import Case, Tensor
 from opparity._cases.values import values_of
 from opparity._explain import edits
 from opparity._explain.conditions import Condition
@@ -65,7 +64,7 @@ def value_conditions(lab: Lab, case: Case) -> list[Condition]:
                 break
     if conditions:
         return conditions
-    redrawn = case.map(lambda name, t: replace(t, values=Drawn("normal", len(name))) if _is_free(case, name) else t)
+    redrawn = edits.redrawn(case)
     if redrawn != case and passed(lab.outcomes([redrawn])[0]):
         return [Condition("with particular values", "values", lambda _: True)]
     return []
@@ -75,11 +74,6 @@ def _features(spec: Tensor) -> Iterator[_Feature]:
     for special in spec.domain.also:
         yield _replacing(f"{{}} holds {special}", "special", lambda v, s=special: v == s, spec.domain.low)  # type: ignore[misc]
     yield from _FEATURES
-
-
-def _is_free(case: Case, name: str) -> bool:
-    spec = case.tensors[name]
-    return name in case.arguments and spec.inexact and spec.storage is None and spec.domain.structure != "constant"
 
 
 def _numbers(spec: Tensor) -> torch.Tensor:

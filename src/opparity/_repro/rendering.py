@@ -120,10 +120,9 @@ def tensor_lines(material: Material, targets: dict[str, str], sidecar: Sidecar, 
 def _values(material: Material, name: str, sidecar: Sidecar) -> str:
     spec, values = material.specs[name], material.values[name]
     if spec.numel > 256 and isinstance(spec.values, Drawn) and spec.dtype.is_floating_point:
-        generator = torch.Generator().manual_seed(spec.values.seed)
-        normal = torch.randn(spec.shape, generator=generator, dtype=torch.float64)
-        seeded = f"torch.Generator().manual_seed({spec.values.seed})"
-        source = f"torch.randn({spec.shape}, generator={seeded}, dtype=torch.float64)"
+        precision = torch.promote_types(spec.dtype, torch.float32)
+        normal = torch.randn(spec.shape, generator=torch.Generator().manual_seed(spec.values.seed), dtype=precision)
         if torch.equal(normal.to(spec.dtype), values):
-            return f"{source}.to({spec.dtype})"
+            seeded = f"torch.Generator().manual_seed({spec.values.seed})"
+            return f"torch.randn({spec.shape}, generator={seeded}, dtype={precision}).to({spec.dtype})"
     return tensor_literal(values, sidecar)
