@@ -47,7 +47,7 @@ def test_a_result_reads_well(unconfirmed):
 
 def test_assert_parity(unconfirmed):
     assert opparity.assert_parity(torch.sin, torch.randn(4)).ok
-    with pytest.raises(AssertionError, match="got .*, expected"):
+    with pytest.raises(AssertionError, match=r"got .*, expected"):
         opparity.assert_parity(torch.cos, torch.randn(4), reference=torch.sin)
 
 
@@ -124,5 +124,6 @@ def test_other_misuse():
 
 
 def test_importing_the_package_and_asking_for_help_do_not_import_torch():
-    program = "import sys, opparity._cli.main as m; m.app(['check', '--help'], standalone_mode=False); assert 'torch' not in sys.modules"
+    program = "import sys, opparity._cli.main as m; m.app(['check', '--help'], standalone_mode=False)"
+    program += "; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

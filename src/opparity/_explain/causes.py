@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from opparity._cases.values import extreme, values_of
 from opparity._checks.outcome import Failure
+from opparity._core.errors import UsageError, summary
 from opparity._core.vocabulary import Severity, rank
 from opparity._explain import company, edits, programs
 from opparity._explain.ablate import trigger_of
@@ -55,7 +56,7 @@ class Explainer:
             for attempt in range(_SHRINKS_OF_A_KIND + 2 * (self.budget.width == 1)):
                 if not pending or (attempt and kind[1] == "timeout"):
                     break
-                found = self._explain(pending[0])
+                found = self._explain_or_keep(pending[0])
                 cause = causes.setdefault(found.key, found)
                 covered = [index == 0 or found.trigger.covers(f.case) for index, f in enumerate(pending)]
                 cause.members += [failure for failure, mine in zip(pending, covered, strict=True) if mine]
@@ -82,6 +83,15 @@ class Explainer:
                 cause.members.append(failure)
                 explained.add(id(failure))
         return [failure for failure in failures if id(failure) not in explained]
+
+    def _explain_or_keep(self, failure: Failure) -> Cause:
+        """A fault of ours in shrinking must not lose the finding."""
+        try:
+            return self._explain(failure)
+        except (InterruptedError, UsageError):
+            raise
+        except Exception as error:
+            return Cause(failure, Trigger(otherwise=f"unknown: opparity failed while shrinking ({summary(error)})"))
 
     def _explain(self, failure: Failure) -> Cause:
         budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)

@@ -81,6 +81,12 @@ class Shrinker:
         for key in sorted(numbers, key=dict(self.best.case.choices).__getitem__, reverse=True):
             self._descend(dict(self.best.case.choices).get(key, 0), functools.partial(self._deciding, key))
 
+    def _commoner_decisions(self) -> None:
+        """A rank or a layout that cannot be the first option may still be an earlier one."""
+        for key, value in self.best.case.choices:
+            if key.startswith(("rank", "layout", "cotangent")):
+                self._apply_first([self._deciding(key, earlier) for earlier in range(1, min(value, 3))])
+
     def _plainer(self) -> None:
         case = self.best.case
         changes: list[Edit] = [
