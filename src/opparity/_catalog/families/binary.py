@@ -10,7 +10,7 @@ import torch
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import ANY, OMIT, Arguments, Draw, at_least, between, call
 from opparity._catalog.families.unary import Keywords, optional, scipy_special
-from opparity._catalog.op import INEXACT, INTEGERS, REAL, Options, declare, op
+from opparity._catalog.op import FLOATS, INEXACT, INTEGERS, REAL, Options, declare, op
 
 Scalars = Literal["neither", "right", "either"]
 """On which side an operator takes a Python number."""
@@ -134,19 +134,23 @@ declare("lcm", lambda d: call(*_each(operands(d), _above_lowest)), dtypes=INTEGE
 binary("mul multiply", scalars="either", numpy=np.multiply)
 binary("true_divide", scalars="either", numpy=np.divide)
 binary("atan2 arctan2", dtypes=REAL, numpy=np.arctan2)
-binary("hypot", dtypes=REAL, numpy=np.hypot)
+binary("hypot", dtypes=FLOATS, numpy=np.hypot)
 binary("copysign", scalars="right", dtypes=REAL, numpy=np.copysign)
-binary("nextafter", dtypes=REAL)
-binary("logaddexp", numpy=np.logaddexp)
-binary("logaddexp2", dtypes=REAL, numpy=np.logaddexp2)
+binary("nextafter", dtypes=FLOATS)
+binary("logaddexp", dtypes=INEXACT, numpy=np.logaddexp)
+binary("logaddexp2", dtypes=FLOATS, numpy=np.logaddexp2)
 binary("xlogy", right=at_least(0), scalars="either", dtypes=REAL, numpy=scipy_special("xlogy"))
 binary("maximum", dtypes=REAL, numpy=np.maximum)
 binary("minimum", dtypes=REAL, numpy=np.minimum)
 binary("fmax", dtypes=REAL, numpy=np.fmax)
 binary("fmin", dtypes=REAL, numpy=np.fmin)
 binary("heaviside", Domain(also=(0,), grad=False), Domain(grad=False), mixed=False, numpy=np.heaviside)
-binary("complex", mixed=False, numpy=lambda real, imag: real + 1j * imag)
-binary("polar", at_least(0), mixed=False, numpy=lambda modulus, angle: modulus * np.exp(1j * angle))
+
+_PARTS = (torch.float32, torch.float64)
+binary("complex", mixed=False, dtypes=_PARTS, numpy=lambda real, imag: real + 1j * imag)
+# PyTorch leaves the result undefined for a negative or NaN modulus, and for an infinite angle.
+_MODULUS, _ANGLE = at_least(0, strict=True), Domain(finite=True)
+binary("polar", _MODULUS, _ANGLE, mixed=False, dtypes=_PARTS, numpy=lambda radius, angle: radius * np.exp(1j * angle))
 
 
 def power(d: Draw) -> Arguments:

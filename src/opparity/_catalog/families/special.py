@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import ANY, Arguments, Draw, at_least, between, call
 from opparity._catalog.families.binary import binary, operands
 from opparity._catalog.families.unary import scipy_special as scipy
 from opparity._catalog.families.unary import unary
-from opparity._catalog.op import FLOATS, REAL, declare, op
+from opparity._catalog.op import FLOATS, INTEGERS, REAL, declare, op
 
 _unary = partial(unary, family="special")
 _binary = partial(binary, dtypes=REAL, family="special")
@@ -62,7 +63,8 @@ _binary("igammac special.gammaincc", _SHAPE, at_least(0), numpy=scipy("gammaincc
 
 # The series of zeta steps q up to 9 one unit at a time, so a huge negative q would never return.
 _ZETA_SHIFT = at_least(0, strict=True)
-_binary("special.zeta", at_least(1, grad=False), _ZETA_SHIFT, "either", numpy=scipy("zeta"))
+_NO_HALVES = (torch.float32, torch.float64, *INTEGERS)
+_binary("special.zeta", at_least(1, grad=False), _ZETA_SHIFT, "either", dtypes=_NO_HALVES, numpy=scipy("zeta"))
 
 
 @op("polygamma special.polygamma", numpy=scipy("polygamma"), limits={"inplace": "polygamma_ takes the order second."})

@@ -81,7 +81,8 @@ unary("frexp", numpy=np.frexp)
 
 unary("real", numpy=np.real)
 unary("imag", dtypes=COMPLEX, numpy=np.imag)
-unary("angle", numpy=np.angle)
+# PyTorch gives a real -0.0 the angle 0, and NumPy gives it pi.
+unary("angle", numpy=lambda x: np.angle(x if np.iscomplexobj(x) else x + 0.0))
 unary("conj conj_physical", numpy=np.conj)
 unary("resolve_conj resolve_neg", numpy=np.copy)
 
