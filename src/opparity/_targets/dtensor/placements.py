@@ -38,8 +38,8 @@ def fits(placement: Iterable[str], tensor: Tensor) -> bool:
 def drawn(chooser: Chooser, case: Case, axes: int) -> Case:
     def draw(name: str, tensor: Tensor) -> str:
         options = _options(tensor)
-        unsplit = {REPLICATE: 3, PARTIAL: 1.5 if tensor.inexact else 0.5}
-        weights = [unsplit.get(word) or 5 / tensor.ndim**0.5 for word in options]
+        usual = {REPLICATE: 3, "Shard(0)": 4, PARTIAL: 1.5 if tensor.inexact else 0.5}
+        weights = [usual.get(word) or 3 / tensor.ndim**0.5 for word in options]
         return options[chooser.pick(f"placement:{name}", weights)]
 
     return _placed(case, {name: [draw(name, tensor) for _ in range(axes)] for name, tensor in _distinct(case).items()})

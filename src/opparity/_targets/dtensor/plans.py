@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor
 
-from opparity._targets.dtensor.spmd import assert_agreement, from_all_ranks, is_same, map_leaves, write_back
+from opparity._targets.dtensor.spmd import assert_agreement, from_all_ranks, is_same, map_leaves, to_whole, write_back
 
 Backward = Callable[[Sequence[torch.Tensor | None]], Sequence[torch.Tensor | None]]
 
@@ -22,7 +22,7 @@ def under_plan(plan: Callable[..., Any], subject: Any, mesh: DeviceMesh) -> Call
         leaves = {t: t.detach().requires_grad_() for t in tensors_in((args, kwargs)) if t.requires_grad}
         args, kwargs = map_leaves(lambda v: leaves.get(v, v) if torch.is_tensor(v) else v, (args, kwargs))
         own = (twin if made is None or made is owner else made)(*args, **kwargs)
-        own = map_leaves(lambda leaf: leaf.full_tensor() if isinstance(leaf, DTensor) else leaf, own)
+        own = map_leaves(to_whole, own)
         for name, tensor in named_state(subject).items():
             if not isinstance(tensor, torch.nn.Parameter):
                 copy_buffer_back(tensor, named_state(twin).get(name))
@@ -51,7 +51,7 @@ def named_state(subject: Any) -> dict[str, torch.Tensor]:
 
 def copy_buffer_back(tensor: torch.Tensor, own: torch.Tensor | None) -> None:
     """A rank that never runs a layer keeps its buffers as they were, and has no say."""
-    own = own.full_tensor() if isinstance(own, DTensor) else own
+    own = to_whole(own)
     after = from_holders(None if own is None or is_same(own, tensor) else own)
     if after is not None:
         write_back(tensor, after)
@@ -83,14 +83,17 @@ def run_backward(
 
 
 def whole_gradient(holder: torch.Tensor | None) -> torch.Tensor | None:
-    gradient = None if holder is None else holder.grad
-    return from_holders(gradient.full_tensor() if isinstance(gradient, DTensor) else gradient)
+    return from_holders(None if holder is None else to_whole(holder.grad))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
+
+
+def leaves_of(value: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(lambda leaf: found.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
-    return [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
+    map_leaves(found.append, value)
+    return found
 
 
 def with_backward(result: Any, leaves: Sequence[torch.Tensor], backward: Backward) -> Any:

@@ -54,7 +54,7 @@ class Pool:
         self._ranks: _Ranks | None = None
 
     def ask(self, method: Callable[..., Any], args: Sequence[Any], seconds: float, awkward: Sequence[Any] = ()) -> Any:
-        """Rank 0's answer. If the request cannot be sent, new ranks inherit the first of `awkward` that helps."""
+        """Each rank's answer. If the request cannot be sent, new ranks inherit the first of `awkward` that helps."""
         problem = ""
         for attempt in range(len(awkward) + 1):
             if attempt:
@@ -119,7 +119,7 @@ class _Ranks:
             raise
         errors = {number: answer for number, answer in sorted(answers.items()) if isinstance(answer, Raised)}
         if not errors:
-            return answers[0]
+            return [answers[number] for number in sorted(answers)]
         first = next(iter(errors.values()))
         if list(errors.values()) == [first] * len(self._processes):
             raise RankError(first)

@@ -84,7 +84,8 @@ class Rank:
             # Module.__setattr__ would not let a function take the place of a module.
             vars(call)["function"] = plans.under_plan(plan, call.function, self._mesh)
         torch.set_rng_state(rng_state)
-        result = spmd.run_sharded(call.forward, tensors, self._mesh, placements, None if plan else call.owner)
+        module = call.owner if plan is None else None
+        result = spmd.run_sharded(call.forward, tensors, self._mesh, placements, spmd.to_whole, module)
         positions = {id(tensor): position for position, tensor in reversed(list(enumerate(everything)))}
         updated = {
             position: tensor
@@ -111,7 +112,7 @@ def serve(connection: Connection, setup: Setup) -> None:
     connection.send_bytes(pickle.dumps(None))
     with contextlib.suppress(EOFError):
         while True:
-            connection.send_bytes(_answer(rank, connection.recv_bytes(), speaks=setup.rank == 0))
+            connection.send_bytes(_answer(rank, connection.recv_bytes()))
 
 
 def heirloom(identity: int) -> Any:
@@ -127,15 +128,13 @@ def load_file(name: str, path: str) -> Any:
     return module
 
 
-def _answer(rank: Rank, request: bytes, speaks: bool) -> bytes:
-    """The ranks have already compared their results, so one copy is enough."""
+def _answer(rank: Rank, request: bytes) -> bytes:
     try:
         method, args = pickle.loads(request)
     except Exception as error:
         return pickle.dumps(Raised(type(error).__name__, str(error), while_loading=True))
     try:
-        answer = method(rank, *args)
-        return cloudpickle.dumps(answer if speaks else None)
+        return cloudpickle.dumps(method(rank, *args))
     except Exception as error:
         return pickle.dumps(Raised(type(error).__name__, str(error)))
 

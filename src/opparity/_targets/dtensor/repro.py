@@ -78,7 +78,7 @@ def script(
     lines = [
         f"mesh = start_ranks({shape}, {device!r})",
         *["subject = under_plan(users_plan, subject, mesh)"] * (plan is not None),
-        f"run = lambda *tensors: run_sharded(fn, tensors, mesh, [{listed}]{', module' * with_module})",
+        f"run = lambda *tensors: run_sharded(fn, tensors, mesh, [{listed}], to_agreed_whole{', module' * with_module})",
     ]
     unreached = ["own_summand"] * ("Partial" not in listed) + ["install_state"] * (not with_module)
     helpers = _needed("\n".join(lines), unreached)

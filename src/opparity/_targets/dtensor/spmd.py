@@ -29,6 +29,7 @@ def run_sharded(
     tensors: Sequence[torch.Tensor],
     mesh: DeviceMesh,
     placements: Sequence[Sequence[Placement] | None],
+    gather: Callable[[Any], Any],
     module: torch.nn.Module | None = None,
 ) -> Any:
     """Whole tensors in and out, DTensors in between. The state of `module` comes last in `placements`."""
@@ -36,19 +37,30 @@ def run_sharded(
     everything, spread = [*tensors, *state], {}
     for tensor, where in zip(everything, placements, strict=True):
         if where is not None and tensor not in spread:
-            spread[tensor] = to_dtensor(tensor, mesh, where, everything)
+            spread[tensor] = to_dtensor(tensor, mesh, where, everything, gather)
     if module is not None:
         install_state(module, spread)
+    before = [(d.to_local().detach().clone(), (d.placements, d.requires_grad)) for d in spread.values()]
     result = fn(*[spread.get(tensor, tensor) for tensor in tensors])
-    for tensor, dtensor in spread.items():
-        write_back(tensor, to_whole(dtensor))
+    changed = [
+        (d.placements, d.requires_grad) != traits or not is_same(d.to_local(), local)
+        for d, (local, traits) in zip(spread.values(), before, strict=True)
+    ]
+    dist.all_reduce(anywhere := torch.tensor(changed, dtype=torch.int32, device=mesh.device_type))
+    for (tensor, dtensor), written in zip(spread.items(), anywhere, strict=True):
+        if written:
+            write_back(tensor, gather(dtensor))
     originals = {id(dtensor): tensor for tensor, dtensor in spread.items()}
-    return map_leaves(lambda leaf: originals[id(leaf)] if id(leaf) in originals else to_whole(leaf), result)
+    return map_leaves(lambda leaf: originals[id(leaf)] if id(leaf) in originals else gather(leaf), result)
 
 
 def to_dtensor(
-    tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], company: Sequence[torch.Tensor]
-) -> torch.Tensor:
+    tensor: torch.Tensor,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    company: Sequence[torch.Tensor],
+    gather: Callable[[Any], Any],
+) -> DTensor:
     """A leaf that hands its gradient on to `tensor`."""
     local = tensor.detach().to(mesh.device_type)
     if axes := [axis for axis, placement in enumerate(placements) if placement.is_partial()]:
@@ -64,7 +76,7 @@ def to_dtensor(
     if isinstance(tensor, torch.nn.Parameter):
         leaf = torch.nn.Parameter(leaf, requires_grad=False)  # type: ignore[assignment]
     if tensor.requires_grad:
-        leaf.requires_grad_().register_post_accumulate_grad_hook(lambda t: setattr(tensor, "grad", to_whole(t.grad)))
+        leaf.requires_grad_().register_post_accumulate_grad_hook(lambda t: setattr(tensor, "grad", gather(t.grad)))
     return leaf
 
 
@@ -97,7 +109,7 @@ def exact_summand(tensor: torch.Tensor, index: int, count: int, both_signs: bool
     return torch.where(tensor.isfinite(), summand, tensor)
 
 
-def install_state(module: torch.nn.Module, spread: dict[torch.Tensor, torch.Tensor]) -> None:
+def install_state(module: torch.nn.Module, spread: dict[torch.Tensor, DTensor]) -> None:
     for part in module.modules():
         for named in (part.named_parameters, part.named_buffers):
             for name, tensor in list(named(recurse=False, remove_duplicate=False)):
@@ -105,11 +117,11 @@ def install_state(module: torch.nn.Module, spread: dict[torch.Tensor, torch.Tens
 
 
 def to_whole(value: Any) -> Any:
-    """Raises unless every rank ends up with the same."""
-    if isinstance(value, DTensor):
-        value = value.full_tensor()
-    if isinstance(value, torch.Tensor | int | float | complex):
-        assert_agreement(from_all_ranks(value))
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def to_agreed_whole(value: Any) -> Any:
+    assert_agreement(from_all_ranks(value := to_whole(value)))
     return value
 
 
@@ -120,7 +132,7 @@ def from_all_ranks(value: Any) -> list[Any]:
 
 
 def assert_agreement(copies: Sequence[Any]) -> None:
-    for other in copies[1:]:
+    for other in copies[1:] if isinstance(copies[0], torch.Tensor | int | float | complex) else ():
         if not is_same(torch.as_tensor(copies[0]), torch.as_tensor(other)):
             first, second = (" ".join(str(each).split())[:70] for each in (copies[0], other))
             raise AssertionError(f"ranks disagree about a replicated value: {first} against {second}")

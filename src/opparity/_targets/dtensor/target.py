@@ -109,9 +109,20 @@ class Sharded(Target):
     def _ask(self, method: Callable[..., Any], args: Sequence[Any], awkward: Sequence[Any] = ()) -> Any:
         seconds = self.options["timeout"] or (self.timeout * _OUR_SHARE if self.timeout else _DEFAULT_SECONDS)
         try:
-            return self._pool.ask(method, args, seconds, awkward)
+            answers = self._pool.ask(method, args, seconds, awkward)
         except RankError as error:
             raise refusals.as_exception(error, planned=self._plan is not None) from None
+        _require_agreement(answers)
+        return answers[0]
+
+
+def _require_agreement(answers: Sequence[Any]) -> None:
+    """Here rather than among the ranks, where it would double the number of collectives."""
+    leaves = [plans.leaves_of(answer) for answer in answers]
+    if len(set(map(len, leaves))) > 1:
+        raise AssertionError("ranks disagree about what the call returns or writes to")
+    for copies in zip(*leaves, strict=True):
+        spmd.assert_agreement(copies)
 
 
 def _require_own_memory(written: torch.Tensor, everything: Sequence[torch.Tensor]) -> None:
