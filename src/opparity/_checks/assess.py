@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opparity._cases.case import Case
 from opparity._cases.values import extreme, values_of
-from opparity._checks import forward, gradient, mutation
+from opparity._checks import forward, gradient, mutation, repeat, rng
 from opparity._checks.outcome import Failure, Mismatch, Outcome
 from opparity._checks.reference import Reference
 from opparity._checks.trial import Trial
@@ -16,22 +16,28 @@ _CHECKS: list[tuple[set[Check], Callable[[Trial], Mismatch | None]]] = [
     ({Check.FORWARD, Check.LAYOUT}, forward.outputs),
     ({Check.MUTATION}, mutation.mutations),
     ({Check.GRADIENT}, gradient.gradients),
+    ({Check.RNG}, rng.draws),
+    ({Check.REPEAT}, repeat.repeats),
 ]
 
 
 def assess(trial: Trial, asked: Case, checks: frozenset[Check], company: tuple[Case, ...] = ()) -> Outcome:
     for names, run in _CHECKS:
         if names & checks and (mismatch := run(trial)):
+            # A value that came from uninitialised memory would otherwise be reported with a repro that may pass.
+            if Check.REPEAT in checks and mismatch.shape is not None:
+                mismatch = repeat.uninitialised(trial) or mismatch
             return failed(mismatch, asked, trial.reference, company)
     if trial.reference.way.note:
         trial.notes.append(trial.reference.way.note)
     # The statistical check stands in for the comparison of values that random draws make impossible.
-    doubts = [] if trial.random and Check.RNG in trial.judged else list(trial.doubts.values())
+    stands_in = Check.RNG in trial.judged and not trial.plain_eager
+    doubts = [] if stands_in else list(trial.doubts.values())
     status = Status.INCONCLUSIVE if doubts else Status.PASS if trial.judged else None
     return Outcome(
         status,
         digest(trial.case),
-        frozenset(trial.judged - trial.doubts.keys()),
+        frozenset(trial.judged | trial.doubts.keys() if stands_in else trial.judged - trial.doubts.keys()),
         reason=doubts[0] if doubts else "" if status else "none of the checks applies to it",
         notes=tuple(dict.fromkeys(trial.notes)),
         resolution=trial.resolution,

@@ -1,0 +1,240 @@
+"""The `repeat` check: a call depends on its arguments alone, and leaves nothing behind."""
+
+import contextlib
+import gc
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from opparity._cases.case import Case, Tensor
+from opparity._cases.given import is_dense
+from opparity._cases.material import Material
+from opparity._cases.values import values_of, with_values
+from opparity._checks import errors, portable, reruns
+from opparity._checks.outcome import Mismatch
+from opparity._checks.proofs import source, value_mismatch
+from opparity._checks.reference import Reference
+from opparity._checks.reruns import Values
+from opparity._checks.trial import Trial
+from opparity._core.errors import summary
+from opparity._core.vocabulary import Check
+from opparity._judge.observation import Slot, identical
+from opparity._targets.base import Died
+from opparity._targets.eager import Eager
+
+_PERIOD = 16
+"""One generated case in this many is repeated, unless the check was asked for by name."""
+_MEMORY_PERIOD = 16
+"""Of those, one in this many is watched for growth."""
+_CALLS_TO_FILL_A_CACHE = 130
+_FILL = ('torch.set_deterministic_debug_mode("warn")  # fills new tensors with NaN, or the largest integer',)
+
+
+def repeats(trial: Trial) -> Mismatch | None:
+    period = 1 if trial.settings.checks is not None else _PERIOD
+    if not reruns.chosen(trial, period) or not (first := reruns.values_of(trial.got)):
+        return None
+    try:
+        mismatch = _after_other_values(trial, first) or uninitialised(trial, first) or _growth(trial, period)
+    except _Raised as raised:
+        return _raises(trial, first, errors.cause_of(raised.__cause__ or raised))
+    trial.judged.add(Check.REPEAT)
+    return mismatch
+
+
+def uninitialised(trial: Trial, first: Values | None = None) -> Mismatch | None:
+    """Only in eager: a compiler would see the flag and build another graph."""
+    if type(trial.target) is not Eager or trial.random:
+        return None
+    first = reruns.values_of(trial.got) if first is None else first
+    try:
+        with _new_memory_filled():
+            filled = reruns.values_of(trial.again(trial.case.seed, None))
+    except Exception:
+        # The same flag selects other algorithms, which need not offer every call.
+        return None
+    for slot in reruns.changed(first, filled):
+        deviation = (
+            trial.judge.compare(slot, filled[slot]).deviation if first[slot].shape == filled[slot].shape else None
+        )
+        if deviation is not None and _is_fill(deviation.got, filled[slot].dtype) and not _fill_shows(trial, slot):
+            mismatch = value_mismatch(Check.REPEAT, slot, deviation)
+            message = f"{mismatch.message}, when new memory is filled: it depends on uninitialised memory"
+            return replace(mismatch, symptom=f"{slot.kind} uninitialised", message=message, setup=_FILL, small=False)
+    return None
+
+
+class _Raised(Exception):
+    """A call that has worked once raised the cause of this."""
+
+
+def _again(trial: Trial) -> Values:
+    try:
+        return reruns.values_of(trial.again(trial.case.seed, None))
+    except Exception as error:
+        raise _Raised from error
+
+
+def _raises(trial: Trial, first: Values, error: BaseException) -> Mismatch | None:
+    if errors.declined(error) or reruns.keeps_state(trial, next(iter(first))):
+        return None
+    if isinstance(error, Died):
+        return Mismatch(Check.REPEAT, "dies when repeated", f"a later call with the same inputs dies: {error}")
+    proof = (*reruns.call_source(trial, list(first)), "for _ in range(8):", "    call_again()")
+    message = f"a later call with the same inputs raises {summary(error)}"
+    return Mismatch(Check.REPEAT, "raises when repeated", message, proof, reruns.SETUP, raises=type(error).__name__)
+
+
+def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
+    """Run other values, then the same ones again."""
+    factors = {name: f for name, spec in trial.case.arguments.items() if (f := _factor(spec)) != 1}
+    between: tuple[str, ...] = ()
+    if factors:
+        other = _scaled(trial.case, factors)
+        with contextlib.suppress(Exception):
+            # Either side may reject these values, which nobody has vouched for.
+            results = reruns.values_of(trial.again(trial.case.seed, Material.of(other)))
+            between = (*reruns.call_source(trial, list(first), factors, "call_on_others"), "call_on_others()")
+        if between and (
+            mismatch := _overwritten(trial, first, between) or _stale(trial, first, results, other, between)
+        ):
+            return mismatch
+    reseed = (f"torch.manual_seed({trial.case.seed})",) * trial.random
+    how = "between two calls with the same inputs"
+    return reruns.unrepeated(trial, Check.REPEAT, first, _again(trial), how, *between, *reseed)
+
+
+def _factor(spec: Tensor) -> float:
+    """Gives other values that the operator accepts as well."""
+    domain = spec.domain
+    if not spec.inexact or spec.dtype.itemsize == 1 or spec.storage is not None or domain.structure or domain.nonzero:
+        return 1
+    unbounded = domain.low == -math.inf and domain.high == math.inf and spec.given is None
+    return -0.5 if unbounded else 0.5 if domain.low <= 0 <= domain.high else 1
+
+
+def _scaled(case: Case, factors: dict[str, float]) -> Case:
+    return case.map(lambda name, spec: with_values(spec, values_of(spec) * factors[name]) if name in factors else spec)
+
+
+def _overwritten(trial: Trial, first: Values, between: tuple[str, ...]) -> Mismatch | None:
+    """A view of a module's state changes with it, and so does a result that the reference reuses too."""
+    inputs = [tensor.untyped_storage() for tensor in trial.got.inputs.tensors.values()]
+    for slot in reruns.changed(first, reruns.values_of(trial.got)):
+        value = trial.got.seen[slot]
+        if slot.kind != "output" or not is_dense(value) or any(value.untyped_storage() is owned for owned in inputs):
+            continue
+        if not trial.plain_eager and _reuses_its_result(trial, slot):
+            continue
+        proof = (
+            f"first = {source(slot)}.detach().clone()",
+            *between,
+            f"torch.testing.assert_close({source(slot)}.detach(), first, rtol=0, atol=0, equal_nan=True)",
+        )
+        return Mismatch(Check.REPEAT, "overwritten", f"{slot} is overwritten by a later call", proof, reruns.SETUP)
+    return None
+
+
+def _reuses_its_result(trial: Trial, slot: Slot) -> bool:
+    first, second = trial.eager.seen.get(slot), trial.reference.run(trial.case.seed).seen.get(slot)
+    return is_dense(first) and is_dense(second) and first.untyped_storage() is second.untyped_storage()  # type: ignore[union-attr]
+
+
+def _stale(trial: Trial, first: Values, results: Values, other: Case, between: tuple[str, ...]) -> Mismatch | None:
+    """The very same result for other values, where the reference's is quite another."""
+    same = [slot for slot, value in results.items() if slot in first and identical(value, first[slot])]
+    if not same or trial.plain_eager or trial.random:
+        return None
+    try:
+        reference = Reference(trial.subject, other, trial.reference.way)
+    except Exception:
+        return None
+    judge = replace(trial, reference=reference).judge
+    for slot in same:
+        if slot not in reference.eager.seen or slot not in reruns.changed(
+            reruns.values_of(trial.eager), reruns.values_of(reference.eager)
+        ):
+            continue
+        deviation = judge.compare(slot, results[slot]).deviation
+        if deviation and not deviation.small and not trial.judge.compare(slot, first[slot]).deviation:
+            proof = (
+                f"first = torch.as_tensor({source(slot)}).detach().clone()",
+                *between[:-1],
+                f"got = call_on_others()[{list(first).index(slot)}]",
+                'assert not ((got == first) | (got != got)).all(), "other inputs gave the same result"',
+            )
+            message = f"{slot} stays the same in a later call with other values, unlike in the reference"
+            return Mismatch(Check.REPEAT, f"{slot.kind} stale", message, proof, reruns.SETUP)
+    return None
+
+
+@contextlib.contextmanager
+def _new_memory_filled() -> Iterator[None]:
+    mode, fills = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    try:
+        torch.set_deterministic_debug_mode(mode or "warn")
+        torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+
+
+def _is_fill(value: complex, dtype: torch.dtype) -> bool:
+    """A NaN spreads through arithmetic. The largest integer wraps, so any wrong integer may come from it."""
+    return value != value or not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _fill_shows(trial: Trial, slot: Slot) -> bool:
+    """In the reference, unless that is what is being judged."""
+    if trial.plain_eager:
+        return False
+    with _new_memory_filled():
+        filled = reruns.values_of(trial.reference.run(trial.case.seed))
+    return (
+        slot in filled
+        and slot in reruns.changed(reruns.values_of(trial.eager), filled)
+        and bool(filled[slot].isnan().any())
+    )
+
+
+def _growth(trial: Trial, period: int) -> Mismatch | None:
+    given = trial.subject.op is None
+    if trial.case.strided if given else not reruns.chosen(trial, period * _MEMORY_PERIOD):
+        return None
+    # Freezing hides the objects that exist already, which makes collecting and counting cheap.
+    gc.freeze()
+    try:
+        grown = _grows_by(trial, 1) and _grows_by(trial, _CALLS_TO_FILL_A_CACHE)
+    finally:
+        gc.unfreeze()
+    if not grown:
+        return None
+    device = repr(trial.got.device)
+    proof = (
+        "import gc",
+        *reruns.call_source(trial, list(reruns.values_of(trial.got))),
+        *reruns.function_source(portable.live_bytes),
+        "gc.freeze()",
+        "got = []",
+        f"for calls in ({_CALLS_TO_FILL_A_CACHE}, 1, 1):",
+        "    for _ in range(calls):",
+        "        call_again()",
+        f"    got.append(live_bytes({device}))",
+        'assert not got[0] < got[1] < got[2], f"the bytes held grow with every call: {got}"',
+    )
+    message = f"each call leaves {grown} more bytes of tensors alive, still after {_CALLS_TO_FILL_A_CACHE} calls"
+    return Mismatch(Check.REPEAT, "memory grows", message, proof, reruns.SETUP)
+
+
+def _grows_by(trial: Trial, warm_up: int) -> int:
+    """The bytes that each of two calls in a row adds, after so many others."""
+    held = []
+    for calls in (warm_up, 1, 1):
+        for _ in range(calls):
+            _again(trial)
+        held.append(portable.live_bytes(trial.got.device))
+    return max(0, min(after - before for before, after in itertools.pairwise(held)))
