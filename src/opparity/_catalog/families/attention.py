@@ -34,7 +34,7 @@ def _numpy_attention(
     if enable_gqa:
         key, value = (np.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.swapaxes(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    mask = np.tri(*scores.shape[-2:], dtype=bool) if is_causal else np.asarray(attn_mask)
+    mask = np.tri(*scores.shape[-2:]) > 0 if is_causal else np.asarray(attn_mask)
     scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     # A row that is wholly masked attends to nothing.
     weights = np.exp(scores - np.nan_to_num(scores.max(-1, keepdims=True, initial=-np.inf), neginf=0))

@@ -207,7 +207,7 @@ def ctc_loss(d: Draw) -> Arguments:
     input_lengths, target_lengths = ([some[row % 4] for row in range(rows)] for some in (read, spelled))
     labels = between(0, classes - 2, strict=True) if blank else between(1, classes - 1, strict=True)
     shape = (sum(target_lengths),) if not leading or d.chance(0.3) else (*leading, longest)
-    spell = d.pick(d.constant, tuple) if leading else lambda values: d.constant(values[0])
+    spell: Any = d.pick(d.constant, tuple) if leading else lambda values: d.constant(values[0])
     return call(
         d.tensor((steps, *leading, classes), Domain(structure="log_simplex")),
         d.tensor(shape, labels, d.pick(torch.int64, torch.int32)),
