@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from opparity._cases.case import Case, Opaque, Record, Step, Tensor, Var
+from opparity._cases.case import Case, Construction, Opaque, Record, Step, Tensor, Var
 from opparity._catalog import lookup
 from opparity._checks.subject import Function, module_of, state_of
+from opparity._targets.base import Unsupported
 
 Builder = Callable[[Sequence[Any]], Any]
 
@@ -45,8 +46,7 @@ class Call(torch.nn.Module):
 def with_state(function: Function, case: Case, tensors: dict[str, torch.Tensor]) -> Function:
     """A private copy of a module that runs on the case's state. `tensors` is updated with its parameters."""
     if case.construction is not None:
-        with torch.random.fork_rng(devices=[]):
-            function = function(*case.construction.args, **case.construction.kwargs).train(case.construction.training)
+        return _constructed(function, case.construction, case.state, tensors)
     module = module_of(function)
     if module is None:
         return function
@@ -62,6 +62,29 @@ def with_state(function: Function, case: Case, tensors: dict[str, torch.Tensor])
         memo |= {id(value): value.detach().clone() for value in derived}
     twin = copy.deepcopy(module, memo)
     return twin if function is module else getattr(twin, function.__name__)
+
+
+def _constructed(
+    kind: Function, construction: Construction, state: Mapping[str, Tensor], tensors: dict[str, torch.Tensor]
+) -> torch.nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        module = kind(*construction.args, **construction.kwargs).train(construction.training)
+    own = state_of(module)
+    # A parameter that the case cannot set would keep its random initial values.
+    if extra := [name for name, _ in module.named_parameters() if name not in state]:
+        raise Unsupported(f"the module has a parameter {extra[0]!r} that PyTorch's lacks")
+    if lacking := [name for name, spec in state.items() if name not in own or own[name].shape != spec.shape]:
+        raise Unsupported(f"the module has no {lacking[0]!r} of the shape that PyTorch's has")
+    if len(own) > len(state) and tensors:
+        module.to(next(iter(tensors.values())).device)
+        own = state_of(module)
+    for name in state:
+        tensor = tensors[f"self.{name}"]
+        if isinstance(own[name], torch.nn.Parameter):
+            tensor = tensors[f"self.{name}"] = torch.nn.Parameter(tensor, tensor.requires_grad)
+        path, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(path), attribute, tensor)
+    return module
 
 
 def method_name(case: Case) -> str | None:
