@@ -126,13 +126,18 @@ def _through(info: Any, readings: Sequence[Function]) -> Function | None:
     # Such a wrapper makes the input symmetric or triangular, or clears masked results. One that seeds is not needed.
     wrapper = info.gradcheck_wrapper
     needed = wrapper is not type(info).gradcheck_wrapper and "seed" not in wrapper.__name__
-    if not readings:
-        return _standalone(wrapper) if needed else None
-    run = _standalone(wrapper)
+    if not (needed or readings):
+        return None
+    wrapper, short_name = _standalone(wrapper) if needed else None, info.name.rpartition(".")[2]
 
     def well_defined(op: Function, *args: Any, **kwargs: Any) -> Any:
-        result = run(op, *args, **kwargs) if needed else op(*args, **kwargs)
-        return [reading(result) for reading in readings]
+        def named(*args: Any, **kwargs: Any) -> Any:
+            return op(*args, **kwargs)
+
+        # A wrapper may go by the operator's name, which another implementation need not have.
+        named.__name__ = short_name
+        result = wrapper(named, *args, **kwargs) if wrapper else op(*args, **kwargs)
+        return [reading(result) for reading in readings] if readings else result
 
     return well_defined
 

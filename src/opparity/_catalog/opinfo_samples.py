@@ -77,7 +77,8 @@ def samples(infos: Sequence[Any], function: Function, dtype: torch.dtype, freedo
             for original in made:
                 with contextlib.suppress(Exception):
                     found.append(_sample(info, function, original, noise, freedom))
-    return sorted(found, key=lambda sample: _elements(sample.exact))
+    # Some of OpInfo's generators walk a set, whose order differs between processes.
+    return sorted(found, key=lambda sample: (_elements(sample.exact), repr(sample.exact)))
 
 
 def _sample(info: Any, function: Function, original: Any, noise: "_Noise", freedom: Freedom) -> Sample:
