@@ -16,7 +16,8 @@ def new_coverage() -> Coverage:
 class Chooser:
     """Makes and records decisions. Every decision is a number, and smaller is simpler.
 
-    Decisions in `fixed` are replayed. The rest are drawn, or are the simplest when there is no `rng`.
+    Decisions in `fixed` are replayed; `kind*` stands for all of a kind.
+    The rest are drawn, or are the simplest when there is no `rng`.
     With a `coverage`, options go to whichever is furthest behind its share in company with the decisions
     already made, which reaches every pair of options far sooner than chance does.
     """
@@ -36,8 +37,9 @@ class Chooser:
 
     def pick(self, kind: str, weights: Sequence[float]) -> int:
         key = self._key(kind)
-        if key in self._fixed:
-            index = min(self._fixed[key], len(weights) - 1)
+        fixed = self._fixed.get(key, self._fixed.get(f"{kind}*"))
+        if fixed is not None:
+            index = min(fixed, len(weights) - 1)
         elif self._rng is None or len(weights) == 1:
             index = 0
         elif self._coverage is None:

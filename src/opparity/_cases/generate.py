@@ -110,7 +110,9 @@ class Generator:
         A fault that needs a rare dtype and a rare size is hidden by any third oddity, so these are not left to chance.
         """
         profile = list(_PROFILES).index
-        plain = dict.fromkeys(("keywords", "form", "strided", "grad", "producer", "invalid", "broadcast", "chance"), 0)
+        plain = dict.fromkeys(
+            ("keywords", "form", "strided", "grad", "producer", "invalid", "broadcast*", "chance*"), 0
+        )
         dtypes = range(len(self._space.dtypes))
         script = [{"dtype": dtype, "profile": profile("vector"), "values": 0} for dtype in dtypes]
         script += [{"dtype": dtype, "profile": profile("longest"), "rank1": 0, "values": 1} for dtype in dtypes]
@@ -173,7 +175,7 @@ class Generator:
 
     def _with_gradient(self, case: Case, chooser: Chooser) -> Case:
         space = self._space
-        names = [name for name, t in case.tensors.items() if t.inexact and t.domain.grad and not t.domain.written]
+        names = [name for name, t in case.tensors.items() if _may_take_gradient(name, t)]
         optional = space.plain or space.layouts
         if not (names and space.modes) or (optional and not chooser.pick("grad", (3, 2))):
             return case
@@ -247,6 +249,11 @@ def _layout(chooser: Chooser, name: str, tensor: Tensor, overlap: bool) -> str:
     weights = [_LAYOUT_WEIGHTS.get(layout, 1) * ok for layout, ok in zip(layouts.NAMES, usable, strict=True)]
     index = chooser.pick(f"layout:{name}", weights)
     return layouts.NAMES[index] if usable[index] else "contiguous"
+
+
+def _may_take_gradient(name: str, tensor: Tensor) -> bool:
+    """Of the tensors that are written to, only the receiver of an in-place operator does."""
+    return tensor.inexact and tensor.domain.grad and (name == "x" or not tensor.domain.written)
 
 
 def _can_be_produced(case: Case) -> bool:

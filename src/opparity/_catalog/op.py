@@ -50,7 +50,7 @@ class Op:
     limits: Mapping[str, str] = field(default_factory=dict)
     """What does not apply, with the reason: a check, a form, `second` or `finite_differences`."""
     fatal: Callable[[Case], bool] | None = None
-    """The calls that crash eager or corrupt its memory. They run only when eager is the subject, in a worker."""
+    """The calls on which eager crashes or misuses memory. They run only when it is the subject, in a worker."""
     source: Literal["native", "opinfo"] = "native"
 
     @property

@@ -64,10 +64,17 @@ def _unexpected(trial: Trial, slot: Slot, got: torch.Tensor) -> Mismatch | None:
     return Mismatch(Check.GRADIENT, "extra gradient", f"{slot} is not zero, but the reference sends it none", proof)
 
 
+def _finer_than_a_step(values: torch.Tensor) -> bool:
+    """A tiny operand, such as a divisor, can put many jumps within one step in another."""
+    return values.is_floating_point() and bool(((values != 0) & (values.double().abs() < 1e-7)).any())
+
+
 def _by_differences(trial: Trial, slots: list[Slot]) -> Mismatch | None:
     case, judge, op = trial.case, trial.judge, trial.subject.op
     assert case.backward is not None
     if (op and "finite_differences" in op.limits) or judge.extreme_inputs or case.backward.mode == "twice":
+        return None
+    if any(_finer_than_a_step(values) for values in trial.reference.values.values()):
         return None
     oracle = judge.oracle
     if not oracle.has_derivative or oracle.audit.ties or (trial.random and oracle.weakness):

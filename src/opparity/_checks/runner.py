@@ -181,7 +181,9 @@ class Runner:
             reference = group[0].reference
             alone = reference.random or group[0].graph_key in self._graphs
             takes_gradient = any(tensor.requires_grad for tensor in reference.case.tensors.values())
-            kinds[number if alone else (takes_gradient, reference.case.backward is None)].append(group)
+            kinds[
+                number if alone else (takes_gradient, not reference.case.backward, not reference.case.arguments)
+            ].append(group)
         size = self._target.batch_size
         for members in kinds.values():
             yield from (members[start : start + size] for start in range(0, len(members), size))

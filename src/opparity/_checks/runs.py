@@ -1,5 +1,6 @@
 """Running a call forward and backward, and collecting what it leaves behind."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,7 +68,10 @@ def execute(
 ) -> None:
     """Fill in `seen` for runs that share one forward function and one backward mode."""
     seed_everything(seed, runs[0].device)
-    results = forward(*(tensor for run in runs for tensor in run.arguments))
+    tensors = [tensor for run in runs for tensor in run.arguments]
+    # A factory has no tensor to take its device from.
+    with contextlib.nullcontext() if tensors or runs[0].device == "cpu" else torch.device(runs[0].device):
+        results = forward(*tensors)
     for run, result in zip(runs, results, strict=True):
         run.seen = outputs_of(result)
     runs[0].rng_after = torch.get_rng_state()

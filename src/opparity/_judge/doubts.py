@@ -24,7 +24,7 @@ class Audit:
         if meaning.unordered:
             values = arguments["self"]
             self.ties |= values.unique().numel() < values.numel()
-        if not (meaning.exact or meaning.pointwise or meaning.cast) and node.drawn is None:
+        if meaning.fused and node.drawn is None:
             self._accumulating(node, arguments)
         return arguments
 

@@ -16,6 +16,10 @@ from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
 SWAMPED = "rounding error is as large as the result"
 _LIBRARY_UNITS = 16
 """Good vector libraries are up to about 4 ulps off in one function, and many operators call two."""
+_UNDERFLOW_MARGIN = 128
+"""A result this close to the smallest normal number often has a factor below it, which may be flushed to zero."""
+_OTHER_LIBRARY = 1e-9
+"""How closely NumPy and SciPy, which have errors of their own, are expected to agree with PyTorch."""
 _EAGER_SHARE = 0.25
 _SMALL = 0.01
 """An error below this share of the output's typical size is `imprecise`."""
@@ -100,6 +104,9 @@ class Judge:
         if exact is None or exact.shape != got.shape:
             return Verdict(doubt=None if agrees else "rounding decides the shape of the result")
         comparison = self._comparison(slot, got, exact if expected is None else expected, eager)
+        if expected is not None and inexact(got.dtype):
+            size = expected.abs().nan_to_num(0, 0, 0)
+            comparison = replace(comparison, slack=comparison.slack + _OTHER_LIBRARY * (size + size.median()))
         if self._settings.rtol is not None or self._settings.atol is not None:
             return self._by_tolerance(comparison)
         verdict = self._by_envelope(slot, comparison, measure)
@@ -191,7 +198,7 @@ def _slack(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not inexact(dtype):
         return torch.zeros(expected.shape, dtype=torch.float64)
     info = torch.finfo(dtype)
-    underflow = info.tiny * info.eps if info.tiny > 1e-30 else 4 * info.tiny
+    underflow = info.tiny * info.eps if info.tiny > 1e-30 else _UNDERFLOW_MARGIN * info.tiny
     relative = 2 * unit(dtype) + _LIBRARY_UNITS * unit(accumulator(dtype))
     return expected.abs().nan_to_num(0, 0, 0) * relative + underflow
 

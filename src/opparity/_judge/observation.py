@@ -28,6 +28,8 @@ class Staged(NamedTuple):
 
     tensors: dict[str, torch.Tensor]
     run: Callable[[], Observation]
+    pure_torch: bool
+    """The reference is known to compute with PyTorch's operators alone."""
 
 
 class Experiment(Protocol):
@@ -80,6 +82,6 @@ def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
     """Equal everywhere, with NaN equal to NaN."""
     if left.shape != right.shape or left.dtype != right.dtype:
         return False
-    if left.dtype.itemsize == 1 and left.is_floating_point():
-        left, right = left.float(), right.float()
+    if left.dtype == torch.complex32 or (left.dtype.itemsize == 1 and left.is_floating_point()):
+        left, right = (side.to(torch.complex64) for side in (left, right))
     return torch.equal(left, right) or bool(((left == right) | ((left != left) & (right != right))).all())

@@ -15,7 +15,7 @@ from opparity._judge.noise import Noise, Style, limit
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
 from opparity._judge.replay import Arguments, Replay
-from opparity._judge.tape import Node, Recorder, Ref, Unrecordable
+from opparity._judge.tape import Node, Recorder, Ref, Unrecordable, refuse_escapes
 
 Values = dict[Slot, torch.Tensor]
 
@@ -51,6 +51,8 @@ def oracle_for(experiment: Experiment, grants: Grants) -> Oracle:
 class TapeOracle:
     def __init__(self, experiment: Experiment, grants: Grants) -> None:
         recorder, staged = Recorder(), experiment()
+        if not staged.pure_torch:
+            refuse_escapes(experiment().run)
         self._inputs = {name: recorder.ref(tensor) for name, tensor in staged.tensors.items()}
         with engines_off():
             seen = recorder.record(staged.run)
@@ -61,7 +63,7 @@ class TapeOracle:
         exact = Replay(self._tape, Style(), grants)
         self.values = self._run(exact, Style())
         self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
-        self.accumulates = any(node.semantics.depth > 1 for node in self._tape.nodes)
+        self.accumulates = any(node.semantics.fused for node in self._tape.nodes)
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
 
     @cached_property

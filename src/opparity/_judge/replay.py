@@ -120,6 +120,9 @@ class Replay:
         def jitter(name: str, values: torch.Tensor) -> torch.Tensor:
             if self._style.limited:
                 values = limit(values, accumulator(dtype))
+            if "polynomial" in meaning.name:
+                # The degree is exact, and the recurrence adds terms of size 1 however small x is.
+                return values if name == "n" else self._noise.absolute(values, 4 * amount * (1 + values.abs()))
             values = self._noise.relative(values, amount)
             if meaning.dense and inexact(values.dtype):
                 return self._noise.absolute(values, amount * rms(values, _dense_axes(node)))

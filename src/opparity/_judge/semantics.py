@@ -33,13 +33,13 @@ _EXACT = _names(r"""
     nextafter frexp
 """)
 _CASTS = _names("_to_copy copy to convert_element_type")
-_NARROW = _names("nextafter frexp")
+_NARROW = _names(r"nextafter frexp fractional_max_pool\dd")
 _UNORDERED = _names("sort topk kthvalue (nan)?median mode")
 _MATMUL = _names(r".*mm(_.*)? .*mv v?dot .*linear matmul .*attention.* _cdist_forward _euclidean_dist")
 _CONVOLUTION = _names(r".*convolution.* .*conv(_transpose)?\dd.* conv_tbc")
 _DENSE = _names(r"_?fft.* _?linalg_(?!vector_norm|cross).* .*cholesky.* triangular_solve lu_.* geqrf ormqr svd")
 _SEQUENTIAL = _names(r".*attention.* .*ctc_loss.* .*rnn.* .*lstm.* .*gru.* _?[cp]dist.* multi.*margin_loss.*")
-_RESAMPLING = _names(r"_?upsample_(?!nearest).* .*grid_sampler.*")
+_RESAMPLING = _names(r"_?upsample_(?!nearest).* .*grid_sampler.* affine_grid.*")
 _SCATTERING = _names(r"""
     index_add index_reduce scatter(_add|_reduce)? (_unsafe_|_)?index_put(_impl)? put bincount .*embedding.*backward
     _embedding_bag.* .*max_pool.*backward
@@ -54,7 +54,7 @@ class Semantics:
     """Selects or moves values without rounding them."""
     cast: bool
     narrow: bool
-    """Is defined by the bits of its dtype, so it cannot be widened."""
+    """What it selects depends on the bits of its dtype, so it cannot be widened."""
     pointwise: bool
     unordered: bool
     """May return any of several tied positions."""
@@ -68,6 +68,11 @@ class Semantics:
     summing: bool
     depth: float
     """The number of terms behind one element."""
+
+    @property
+    def fused(self) -> bool:
+        """Does several steps, in an order of its own choosing."""
+        return not (self.exact or self.pointwise or self.cast)
 
 
 def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]) -> Semantics:
@@ -88,6 +93,8 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
     if not (exact or cast or pointwise):
         by_axis = dense or not ours or bool(_SEQUENTIAL.fullmatch(name))
         depth = max(1, *_depths(name, arguments, inputs, results, bool(kind), by_axis, scattering))
+    # A ramp or a window is computed from its position, so its zeros are no more exact than its neighbours.
+    dense |= not (inputs or exact)
     return Semantics(
         name=name,
         exact=exact,

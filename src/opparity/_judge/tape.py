@@ -78,7 +78,7 @@ class Recorder(private.DispatchMode):
         self._blind_spot: str | None = None
 
     def record(self, run: Callable[[], Result]) -> Result:
-        with private.uncompiled(), _Escapes(self._note_blind_spot), self:
+        with private.uncompiled(), self:
             return run()
 
     def finish(self, results: Sequence[torch.Tensor]) -> list[Ref]:
@@ -122,7 +122,11 @@ class Recorder(private.DispatchMode):
             self._note_blind_spot(str(reason))
             return op(*args, **kwargs)
         before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
+        hidden = _hidden_from_autograd(op, arguments)
         returned = op(*args, **kwargs)
+        for name, old in hidden.items():
+            refs[name] = refs[name]._replace(constant=False)
+            self.tape.hides_derivative |= not torch.equal(old, arguments[name])
         try:
             self._append(op, arguments, refs, len(args), returned, _drew(before, arguments))
         except Unrecordable as reason:
@@ -166,16 +170,20 @@ class Recorder(private.DispatchMode):
         self._blind_spot = self._blind_spot or reason
 
 
-class _Escapes(TorchFunctionMode):
-    """Notices floating-point values leaving PyTorch."""
+def refuse_escapes(run: Callable[[], Any]) -> None:
+    """Raises if floating-point values leave PyTorch. A function mode can change results, so it gets its own run."""
+    with private.uncompiled(), _Escapes() as escapes:
+        run()
+    if escapes.seen:
+        raise Unrecordable("computes outside PyTorch")
 
-    def __init__(self, report: Callable[[str], None]) -> None:
-        super().__init__()
-        self._report = report
+
+class _Escapes(TorchFunctionMode):
+    seen = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _ESCAPES and inexact(args[0].dtype):
-            self._report("computes outside PyTorch")
+            self.seen = True
         return func(*args, **(kwargs or {}))
 
 
@@ -195,6 +203,14 @@ def result_tensors(written: Sequence[Any], returned: Any) -> list[torch.Tensor |
     changed = leaves(list(written), torch.Tensor)
     results = leaves([tuple(returned) if isinstance(returned, tuple) else returned], (torch.Tensor, type(None)))
     return changed + [result for result in results if not any(result is tensor for tensor in changed)]
+
+
+def _hidden_from_autograd(op: Any, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The old values of tensors that are written under no_grad. Autograd takes such a write for the identity."""
+    if torch.is_grad_enabled() or private.in_custom_function() or private.in_backward():
+        return {}
+    written = {name: arguments[name] for name in written_arguments(op, arguments)}
+    return {name: t.detach().clone() for name, t in written.items() if getattr(t, "requires_grad", False)}
 
 
 def _outs(op: Any, arguments: dict[str, Any]) -> list[str]:

@@ -179,6 +179,8 @@ class _Writer:
         case, mismatch, (target, settings, _, timeout) = self._case, self._failure.mismatch, self._context
         if timeout is not None and any(tensor.numel > _THREADED_ABOVE for tensor in case.tensors.values()):
             yield "torch.set_num_threads(1)"
+        if not case.arguments and settings.device != "cpu":
+            yield f"torch.set_default_device({settings.device!r})"
         if not settings.engines:
             yield "torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False"
         yield from rendering.tensor_lines(

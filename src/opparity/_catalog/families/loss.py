@@ -122,7 +122,7 @@ def poisson_nll_loss(d: Draw) -> Arguments:
     return call(rate, d.tensor(shape, at_least(0, also=(0, 1))), **keywords, reduction=_reduction(d))
 
 
-@op("F.gaussian_nll_loss", dtypes=FLOATS, limits={"finite_differences": "The clamp of var is hidden from autograd."})
+@op("F.gaussian_nll_loss", dtypes=FLOATS)
 def gaussian_nll_loss(d: Draw) -> Arguments:
     shape = d.shape((1, 2, 3))
     spread = d.pick(shape, shape[:-1], (*shape[:-1], 1), None)
@@ -186,7 +186,8 @@ def multi_margin_loss(d: Draw) -> Arguments:
     return call(d.tensor((*leading, classes)), d.indices(leading, classes), **keywords, reduction=_reduction(d))
 
 
-@op("F.multilabel_margin_loss", dtypes=FLOATS)
+# The mean over an empty batch returns uninitialised memory.
+@op("F.multilabel_margin_loss", dtypes=FLOATS, fatal=lambda case: case.tensors["x"].numel == 0)
 def multilabel_margin_loss(d: Draw) -> Arguments:
     leading = batch(d)
     shape = (*leading, d.size(1, math.isqrt(room(*leading, budget=5_000_000))))
