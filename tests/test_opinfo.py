@@ -57,10 +57,14 @@ def test_samples_neither_depend_on_the_random_state_nor_change_it():
 
 
 def test_samples_do_not_depend_on_the_order_in_which_opinfo_makes_them(monkeypatch):
-    first = cases("meshgrid")
-    for info in opinfo.variants()["meshgrid"]:
-        monkeypatch.setattr(info, "sample_inputs_func", lambda *args, f=info.sample_inputs_func: [*f(*args)][::-1])
-    assert cases("meshgrid") == first
+    (info,) = opinfo.variants()["t_copy"]
+    sample = type(next(iter(info.sample_inputs("cpu", torch.float32))))
+
+    def made_in(order):
+        monkeypatch.setattr(info, "sample_inputs_func", lambda *_: (sample(torch.randn(shape)) for shape in order))
+        return cases("t_copy")
+
+    assert made_in([(2, 3), (3, 2)]) == made_in([(3, 2), (2, 3)])
 
 
 def test_noise_gets_our_recipes_while_indices_and_structure_are_kept():

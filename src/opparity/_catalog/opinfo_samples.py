@@ -64,7 +64,10 @@ def originals(info: Any, dtype: torch.dtype) -> Iterator[Any]:
     """OpInfo's samples for the CPU, as far as it can make them. The tensors that have a gradient ask for it."""
     if dtype in info.supported_dtypes("cpu"):
         with contextlib.suppress(Exception):
-            yield from info.sample_inputs_func(info, "cpu", dtype, _differentiable(info, dtype))
+            for sample in info.sample_inputs_func(info, "cpu", dtype, _differentiable(info, dtype)):
+                yield sample
+                # So that a sample's values do not depend on which samples came before it.
+                torch.default_generator.manual_seed(0)
 
 
 def samples(infos: Sequence[Any], function: Function, dtype: torch.dtype, freedom: Freedom) -> list[Sample]:

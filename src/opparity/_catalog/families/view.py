@@ -191,7 +191,7 @@ def _tensor_split(d: Draw) -> Arguments:
     return call(d.tensor(shape), d.pick(2, 1, 3, 7, cuts, (1, -1), d.constant(cuts)), dim=dim)
 
 
-def view_chain(x: torch.Tensor, start: int, step: int, copies: int) -> tuple[torch.Tensor, int]:
+def view_chain(x: torch.Tensor, start: int, step: int, copies: int) -> tuple[torch.Tensor, int | torch.SymInt]:
     """Slice, reshape, transpose and expand. Also how far into the storage the result starts, counted from `x`."""
     rows = x[start::step, 1:]
     view = rows.reshape(rows.shape[0], 1, *rows.shape[1:]).transpose(0, 2)
