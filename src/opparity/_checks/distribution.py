@@ -11,7 +11,6 @@ import torch
 from opparity._checks import portable, reruns, two_sample
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reruns import Constant, Reading, Values
-from opparity._checks.runs import Run
 from opparity._checks.trial import Trial
 from opparity._checks.two_sample import Evidence, Suspicion
 from opparity._core.vocabulary import Check
@@ -20,6 +19,10 @@ from opparity._judge.observation import Slot
 Pair = Callable[[int], Sequence[Values]]
 """Two runs, from a seed of their own and the next."""
 Stacks = dict[Reading, torch.Tensor]
+_STREAMS = (
+    *("sizes", "reference", "subject"),
+    *("confirm subject", "confirm reference", "successive subject", "successive reference"),
+)
 _SLOTS_OF_A_KIND = 4
 _ELEMENTS_AT_ONCE = 2**17
 _ENOUGH_DRAWS = 256
@@ -67,7 +70,7 @@ class Sampler:
         """The mismatch if there is one, and whether its absence means anything."""
         statistics = list(self._statistics())
         count = 48 if self._trial.subject.op is None and self.elements <= 4096 else 12
-        theirs, varying = self._measure(statistics, self._reference_pair, "reference", count)
+        theirs, varying = self._measure(statistics, self.reference_pair, "reference", count)
         if not theirs.isfinite().all():
             return None, False
         mine, _ = self._measure(statistics, self._subject_pair, "subject", count)
@@ -141,7 +144,7 @@ class Sampler:
     @functools.cached_property
     def _sizes(self) -> dict[Reading, tuple[float, float]]:
         """Over a few runs, since one may happen to be all zeros."""
-        stacks = self._stack([self._reference_pair(self._seed("sizes", n)) for n in range(2)], list(self._eager))
+        stacks = self._stack([self.reference_pair(self._seed("sizes", n)) for n in range(2)], list(self._eager))
         values: Stacks = {**stacks, **self._constants}  # type: ignore[dict-item]
         return {reading: _norms(value) for reading, value in values.items()}
 
@@ -180,7 +183,7 @@ class Sampler:
         evidence = two_sample.confirm(
             (
                 suspicion.in_subject(value(subject, mine + 2 * n)),
-                suspicion.in_reference(value(self._reference_pair, theirs + 2 * n)),
+                suspicion.in_reference(value(self.reference_pair, theirs + 2 * n)),
             )
             for n in range(two_sample.MOST_PAIRS if math.isfinite(suspicion.margin) else 0)
         )
@@ -188,24 +191,21 @@ class Sampler:
 
     def _seed(self, stream: str, pair: int) -> int:
         """The CPU generator reads only 32 bits, so each stream gets a range of its own within them."""
-        streams = ("sizes", "reference", "subject", "confirm subject", "confirm reference")
-        streams += ("successive subject", "successive reference")  # type: ignore[assignment]
         base = int.from_bytes(hashlib.blake2b(str(self._trial.case.seed).encode(), digest_size=3).digest())
-        return base * 128 + streams.index(stream) * 2 * two_sample.MOST_PAIRS + 2 * pair
+        return base * 128 + _STREAMS.index(stream) * 2 * two_sample.MOST_PAIRS + 2 * pair
 
     def _subject_pair(self, seed: int) -> list[Values]:
-        return _pair(lambda seed: self._trial.again(seed, None), seed)
+        return [reruns.again(self._trial, seed + offset) for offset in (0, 1)]
 
-    def _reference_pair(self, seed: int) -> list[Values]:
-        return _pair(self._trial.reference.run, seed)
+    def reference_pair(self, seed: int) -> list[Values]:
+        try:
+            return [reruns.values_of(self._trial.reference.run(seed + offset)) for offset in (0, 1)]
+        except Exception as error:
+            raise Unsteady from error
 
 
 class Unsteady(Exception):
-    """The draws decide the shape of a value, or whether it exists."""
-
-
-def _pair(run: Callable[[int], Run], seed: int) -> list[Values]:
-    return [reruns.values_of(run(seed + offset)) for offset in (0, 1)]
+    """The draws decide the shape of a value, whether it exists, or whether the reference raises."""
 
 
 def _real(values: torch.Tensor) -> torch.Tensor:

@@ -13,21 +13,19 @@ from opparity._cases.case import Case, Tensor
 from opparity._cases.given import is_dense
 from opparity._cases.material import Material
 from opparity._cases.values import values_of, with_values
-from opparity._checks import errors, portable, reruns
+from opparity._checks import portable, reruns
 from opparity._checks.outcome import Mismatch
 from opparity._checks.proofs import source, value_mismatch
 from opparity._checks.reference import Reference
 from opparity._checks.reruns import Values
 from opparity._checks.trial import Trial
-from opparity._core.errors import summary
 from opparity._core.vocabulary import Check
 from opparity._judge.observation import Slot, identical
-from opparity._targets.base import Died
 from opparity._targets.eager import Eager
 
-_PERIOD = 16
+_PERIOD = 8
 """One generated case in this many is repeated, unless the check was asked for by name."""
-_MEMORY_PERIOD = 16
+_MEMORY_PERIOD = 32
 """Of those, one in this many is watched for growth."""
 _CALLS_TO_FILL_A_CACHE = 130
 _FILL = ('torch.set_deterministic_debug_mode("warn")  # fills new tensors with NaN, or the largest integer',)
@@ -39,8 +37,8 @@ def repeats(trial: Trial) -> Mismatch | None:
         return None
     try:
         mismatch = _after_other_values(trial, first) or uninitialised(trial, first) or _growth(trial, period)
-    except _Raised as raised:
-        return _raises(trial, first, errors.cause_of(raised.__cause__ or raised))
+    except reruns.Raised as raised:
+        return reruns.raises(trial, Check.REPEAT, raised)
     trial.judged.add(Check.REPEAT)
     return mismatch
 
@@ -67,27 +65,6 @@ def uninitialised(trial: Trial, first: Values | None = None) -> Mismatch | None:
     return None
 
 
-class _Raised(Exception):
-    """A call that has worked once raised the cause of this."""
-
-
-def _again(trial: Trial) -> Values:
-    try:
-        return reruns.values_of(trial.again(trial.case.seed, None))
-    except Exception as error:
-        raise _Raised from error
-
-
-def _raises(trial: Trial, first: Values, error: BaseException) -> Mismatch | None:
-    if errors.declined(error) or reruns.keeps_state(trial, next(iter(first))):
-        return None
-    if isinstance(error, Died):
-        return Mismatch(Check.REPEAT, "dies when repeated", f"a later call with the same inputs dies: {error}")
-    proof = (*reruns.call_source(trial, list(first)), "for _ in range(8):", "    call_again()")
-    message = f"a later call with the same inputs raises {summary(error)}"
-    return Mismatch(Check.REPEAT, "raises when repeated", message, proof, reruns.SETUP, raises=type(error).__name__)
-
-
 def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
     """Run other values, then the same ones again."""
     factors = {name: f for name, spec in trial.case.arguments.items() if (f := _factor(spec)) != 1}
@@ -104,7 +81,7 @@ def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
             return mismatch
     reseed = (f"torch.manual_seed({trial.case.seed})",) * trial.random
     how = "between two calls with the same inputs"
-    return reruns.unrepeated(trial, Check.REPEAT, first, _again(trial), how, *between, *reseed)
+    return reruns.unrepeated(trial, Check.REPEAT, first, reruns.again(trial, trial.case.seed), how, *between, *reseed)
 
 
 def _factor(spec: Tensor) -> float:
@@ -235,6 +212,6 @@ def _grows_by(trial: Trial, warm_up: int) -> int:
     held = []
     for calls in (warm_up, 1, 1):
         for _ in range(calls):
-            _again(trial)
+            reruns.again(trial, trial.case.seed)
         held.append(portable.live_bytes(trial.got.device))
     return max(0, min(after - before for before, after in itertools.pairwise(held)))

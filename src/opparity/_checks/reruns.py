@@ -9,11 +9,12 @@ import torch
 
 from opparity._cases.case import Opaque, leaves
 from opparity._cases.material import Inputs
-from opparity._checks import portable
+from opparity._checks import errors, portable
 from opparity._checks.outcome import Mismatch
 from opparity._checks.proofs import source, tensor_source
 from opparity._checks.runs import Run, execute_alone
 from opparity._checks.trial import Trial
+from opparity._core.errors import summary
 from opparity._core.vocabulary import Check
 from opparity._judge.envelope import WIDTH
 from opparity._judge.observation import Slot, as_tensor, identical
@@ -50,6 +51,34 @@ def values_of(run: Run) -> Values:
     """Copies of the outputs and gradients that hold numbers."""
     found = {slot: as_tensor(value) for slot, value in run.seen.items() if slot.kind in ("output", "gradient")}
     return {slot: value.clone() for slot, value in found.items() if value is not None and value.numel()}
+
+
+class Raised(Exception):
+    """The subject, which has worked once on these inputs, raised the cause of this."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+
+def again(trial: Trial, seed: int) -> Values:
+    try:
+        return values_of(trial.again(seed, None))
+    except Exception as error:
+        raise Raised(seed) from error
+
+
+def raises(trial: Trial, check: Check, raised: Raised) -> Mismatch | None:
+    error, slots = errors.cause_of(raised.__cause__ or raised), list(values_of(trial.got))
+    if errors.declined(error) or keeps_state(trial, slots[0]):
+        return None
+    proof = (
+        *call_source(trial, slots),
+        "for _ in range(8):",
+        f"    torch.manual_seed({raised.seed})",
+        "    call_again()",
+    )
+    message = f"a later call with the same inputs raises {summary(error)}"
+    return Mismatch(check, "raises when repeated", message, proof, SETUP, raises=type(error).__name__)
 
 
 def changed(first: Values, second: Values) -> list[Slot]:

@@ -27,33 +27,35 @@ _CONVINCING = 64
 
 
 def draws(trial: Trial) -> Mismatch | None:
-    if not trial.random:
-        return _unexpected_draws(trial)
+    try:
+        return _random_call(trial) if trial.random else _unexpected_draws(trial)
+    except reruns.Raised as raised:
+        return reruns.raises(trial, Check.RNG, raised)
+    except Unsteady:
+        trial.notes.append("the draws decide the form of some results, so their distribution was not tested")
+        return None
+
+
+def _random_call(trial: Trial) -> Mismatch | None:
     period = min(max(reruns.budget(trial) // _CASES_TESTED, 1), _LONGEST_PERIOD)
     if not reruns.chosen(trial, period) or (trial.subject.op is not None and trial.judge.extreme_inputs):
         return None
-    got, eager = reruns.values_of(trial.got), reruns.values_of(trial.eager)
-    sampler = Sampler(trial, got, eager)
+    seed, got = trial.case.seed, reruns.values_of(trial.got)
+    sampler = Sampler(trial, got, reruns.values_of(trial.eager))
     if not sampler.outputs or (sampler.elements > _LARGE and not reruns.chosen(trial, period * _LARGE_PERIOD)):
         return None
-    seed = trial.case.seed
-    again = reruns.values_of(trial.again(seed, None))
     how, reseed = "between two calls after the same torch.manual_seed", f"torch.manual_seed({seed})"
-    try:
-        mismatch = reruns.unrepeated(trial, Check.RNG, got, again, how, reseed)
-        # Drawing without a new seed takes a graph of its own.
-        if mismatch is None and reruns.chosen(trial, period * (_COMPILE_PERIOD if trial.target.batch_size > 1 else 1)):
-            mismatch = _stream(trial, sampler)
-        return mismatch or _distribution(trial, sampler, eager)
-    except Unsteady:
-        trial.notes.append("the draws decide the shape of some results, so their distribution was not tested")
-        return None
+    mismatch = reruns.unrepeated(trial, Check.RNG, got, reruns.again(trial, seed), how, reseed)
+    # Drawing without a new seed takes a graph of its own.
+    if mismatch is None and reruns.chosen(trial, period * (_COMPILE_PERIOD if trial.target.batch_size > 1 else 1)):
+        mismatch = _stream(trial, sampler)
+    return mismatch or _distribution(trial, sampler)
 
 
-def _distribution(trial: Trial, sampler: Sampler, eager: Values) -> Mismatch | None:
-    other = reruns.values_of(trial.reference.run(trial.case.seed + 1))
-    outputs = [slot for slot in sampler.outputs if slot in other and other[slot].shape == eager[slot].shape]
-    varying = sum(int((other[slot] != eager[slot]).sum()) for slot in outputs)
+def _distribution(trial: Trial, sampler: Sampler) -> Mismatch | None:
+    one, other = sampler.reference_pair(trial.case.seed)
+    outputs = [slot for slot in sampler.outputs if slot in one and slot in other]
+    varying = sum(int((one[slot] != other[slot]).sum()) for slot in outputs if one[slot].shape == other[slot].shape)
     same_draws = trial.judged & {Check.FORWARD, Check.LAYOUT} and not trial.doubts and varying >= _CONVINCING
     backward_covered = trial.case.backward is None or Check.GRADIENT in trial.judged
     if trial.plain_eager or (same_draws and backward_covered):
@@ -72,7 +74,7 @@ def _unexpected_draws(trial: Trial) -> Mismatch | None:
     # Only the CPU's generator is watched, so on another device a few cases are simply tried.
     if trial.plain_eager or not (drew or (trial.got.device != "cpu" and reruns.chosen(trial, _LONGEST_PERIOD * 2))):
         return None
-    first, second = reruns.values_of(trial.got), reruns.values_of(trial.again(seed + 1, None))
+    first, second = reruns.values_of(trial.got), reruns.again(trial, seed + 1)
     how = "with the seed, but the reference draws no random numbers"
     return reruns.unrepeated(trial, Check.RNG, first, second, how, f"torch.manual_seed({seed + 1})")
 
