@@ -60,7 +60,7 @@ class TestTriggers:
             return x.tanh().nan_to_num(0) if x.is_floating_point() else x.tanh() + 1
 
         runs = [search("tanh", impl, seed=seed, dtypes=["float32", "int64"]).findings for seed in (0, 1)]
-        assert sorted(finding.trigger for finding in runs[0]) == ["only when: int64", "only when: x has a NaN"]
+        assert sorted(finding.trigger for finding in runs[0]) == ["only when: int64 or int32", "only when: x has a NaN"]
         assert {finding.id for finding in runs[0]} == {finding.id for finding in runs[1]}
 
     def test_given_inputs_shrink_with_their_axes_tied(self):

@@ -5,6 +5,7 @@ Passes run in order, structure before values, since new values cost no compilati
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -84,6 +85,11 @@ class Shrinker:
     def _commoner_decisions(self) -> None:
         """A rank or a layout that cannot be the first option may still be an earlier one."""
         for key, value in self.best.case.choices:
+            if key.startswith("rank") and value:
+                prefix = f"size{key.removeprefix('rank')}."
+                count = math.prod(n for name, n in self.best.case.choices if name.startswith(prefix))
+                if self._apply_first([self._deciding(key, 0, {f"{prefix}-1": count})]) is not None:
+                    continue
             if key.startswith(("rank", "layout", "cotangent")):
                 self._apply_first([self._deciding(key, earlier) for earlier in range(1, min(value, 3))])
 
@@ -180,12 +186,12 @@ class Shrinker:
             self._lab.outcomes([candidate for group in groups for candidate in group])
         return [next((f for candidate in group if (f := self._lab.failures([candidate])[0])), None) for group in groups]
 
-    def _deciding(self, key: str, value: int) -> Proposal:
+    def _deciding(self, key: str, value: int, also: Mapping[str, int] | None = None) -> Proposal:
         def propose(case: Case) -> Sequence[Case]:
             assert self._replay is not None
             if dict(case.choices).get(key, value) == value:
                 return []
-            fresh = self._replay(dict(case.choices) | {key: value})
+            fresh = self._replay(dict(case.choices) | {key: value} | dict(also or {}))
             return (
                 []
                 if fresh.signature == case.signature and fresh.backward == case.backward
@@ -224,6 +230,8 @@ class Shrinker:
                 if (before.shape, before.dtype, before.domain) == (tensor.shape, tensor.dtype, tensor.domain):
                     return with_values(tensor, values_of(before))
                 values = values_of(before)
+                if before.numel == tensor.numel and before.ndim != tensor.ndim:
+                    before, values = tensor, values.reshape(tensor.shape)
                 window = edits.cropped(values, shape_of(tensor), self._focus(before, values))
                 window = edits.converted(window.expand(tensor.shape), tensor.dtype)
                 return with_values(tensor, window) if allows(tensor.domain, window) else tensor

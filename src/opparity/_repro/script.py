@@ -1,5 +1,6 @@
 """Writes the script that shows a finding. It needs torch and the target's package, and never opparity."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,20 +19,7 @@ from opparity._repro.literals import Sidecar
 from opparity._repro.rendering import Leaf
 from opparity._targets.base import Target
 
-_OWN_NAMES = (
-    "fn",
-    "run",
-    "inputs",
-    "result",
-    "got",
-    "expected",
-    "before",
-    "state",
-    "subject",
-    "module",
-    "leaves",
-    "first",
-)
+_OWN_NAMES = ("fn", "run", "inputs", "result", "got", "expected", "before", "state", "subject", "module")
 _THREADED_ABOVE = 1024
 
 
@@ -57,7 +45,7 @@ def write(
     """False if the script has a gap that the user must fill."""
     writer = _Writer(path, failure, subject, origin, context)
     body = writer.body()
-    comment = [f"# {line}" for text in (*heading.splitlines(), *writer.gaps) for line in textwrap.wrap(text, 110)]
+    comment = [line for text in (*heading.splitlines(), *writer.gaps) for line in _comment(text)]
     imports = dict.fromkeys(["import torch", *writer.imports, *writer.capture.imports])
     blocks = ["\n".join([*comment, *imports]), writer.sidecar.prelude, *writer.capture.definitions, *body]
     path.write_text("\n\n\n".join(block.strip("\n") for block in blocks if block) + "\n", encoding="utf-8")
@@ -65,15 +53,17 @@ def write(
     return not writer.gaps
 
 
+def _comment(text: str) -> list[str]:
+    """Users' text, without control characters and without anything that reads as an encoding declaration."""
+    plain = "".join(character if character.isprintable() else "?" for character in text)
+    return [f"# {line}" for line in textwrap.wrap(re.sub("coding(?=[:=])", "coding ", plain), 110)]
+
+
 class _Writer:
     def __init__(self, path: Path, failure: Failure, subject: Subject, origin: Origin | None, context: Context) -> None:
-        self._failure, self._case, self._subject, self._origin, self._context = (
-            failure,
-            failure.ran,
-            subject,
-            origin,
-            context,
-        )
+        self._failure, self._case = failure, failure.ran
+        self._subject, self._origin, self._context = subject, origin, context
+        self._callee = "subject"
         self.sidecar = Sidecar(path.with_suffix(".bin"))
         self._script = context.target.script(self._case)
         self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._case.arguments))
@@ -109,7 +99,11 @@ class _Writer:
             yield f"torch.manual_seed({self._context.settings.seed})"
             yield load_symbol_source(*self._origin).rstrip()
         elif self._needs_subject:
-            yield f"subject = {self._expression(self._subject.function)}"
+            expression = self._expression(self._subject.function)
+            if re.fullmatch(r"\w[\w.]*", expression) and not (case.state or case.construction):
+                self._callee = expression
+            else:
+                yield f"subject = {expression}"
         if case.construction:
             made = case.construction
             kind = "subject" if self._needs_subject else f"torch.{case.op}"
@@ -158,7 +152,7 @@ class _Writer:
 
         def own(*rest: Any) -> str:
             named = self._needs_subject or case.construction
-            return through("subject" if named else rendering.spelling(case.op), op and op.through, *rest)
+            return through(self._callee if named else rendering.spelling(case.op), op and op.through, *rest)
 
         def other(name: str, *rest: Any) -> str:
             entry = lookup.native().get(name)
