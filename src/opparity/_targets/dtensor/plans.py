@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from opparity._targets.dtensor.spmd import assert_agreement, from_all_ranks, is_same, map_leaves, to_whole, write_back
 

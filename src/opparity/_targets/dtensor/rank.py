@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
-from torch.distributed.tensor import DeviceMesh, Placement
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
 
 from opparity._targets.dtensor import plans, spmd
 

@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from opparity._targets.base import Script
 from opparity._targets.dtensor import plans, spmd
 from opparity._targets.dtensor.spmd import join_mesh
 
 _MODULES = ("atexit", "copy", "dataclasses", "math", "os", "shutil", "signal", "sys", "tempfile", "traceback")
-_FROM_TORCH = ("DTensor", "Partial", "Replicate", "Shard", "init_device_mesh")
+_FROM_TORCH = ("DTensor", "Partial", "Replicate", "Shard")
 
 
 def start_ranks(shape: tuple[int, ...], device: str) -> DeviceMesh:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DeviceMesh, DTensor, Placement, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 
 def join_mesh(rank: int, shape: tuple[int, ...], device: str, store: str) -> DeviceMesh:
@@ -21,7 +22,7 @@ def join_mesh(rank: int, shape: tuple[int, ...], device: str, store: str) -> Dev
     size = math.prod(shape)
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size)
-    return init_device_mesh(device, shape, mesh_dim_names=("dp", "tp")[-len(shape) :])
+    return dist.init_device_mesh(device, shape, mesh_dim_names=("dp", "tp")[-len(shape) :])
 
 
 def run_sharded(
