@@ -71,7 +71,7 @@ def test_an_overlap_that_pytorch_misses_is_refused():
 
 
 class Faulty(torch.overrides.TorchFunctionMode):
-    """`sin` is off by one, `neg` does nothing to the result of `abs`, and a view is not cloned."""
+    """`sin` is off by one, as is `cos` of a parameter; `neg` ignores the result of `abs`; a view is not cloned."""
 
     def __init__(self):
         super().__init__()
@@ -88,7 +88,8 @@ class Faulty(torch.overrides.TorchFunctionMode):
             return args[0]
         result = func(*args, **(kwargs or {}))
         self.absolute += [result] * (func is torch.abs)
-        return result + 1 if func is torch.sin else result
+        of_parameter = func is torch.cos and isinstance(args[0], torch.nn.Parameter)
+        return result + 1 if func is torch.sin or of_parameter else result
 
 
 class FaultyTarget(Target):
@@ -114,19 +115,19 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(findings, "confirm", lambda *_: None)
     names = []
 
-    def declare(function):
+    def declare(function, weights):
         name = f"trial.{len(names)}"
 
         def generate(d):
             g = Trace(d, name)
             return g.returning(function(g.input((6, 1)), g.input((6, 1))))
 
-        declare_composite(name, generate, (torch.float32,))
+        declare_composite(name, generate, (torch.float32,), weights)
         names.append(name)
 
-    def check(*functions):
+    def check(*functions, weights=False):
         for function in functions:
-            declare(function)
+            declare(function, weights)
         bench = Bench(Settings(cases=4))
         shared = Shared(bench, findings.ReproFolder(tmp_path), lambda event: None)
         return schedule.run([Source(name) for name in names], shared, [LocalLane(bench)], threaded=False)
@@ -162,6 +163,18 @@ def test_shrinking_keeps_the_clone_that_makes_a_write_defined(run):
 
     (finding,) = run(shift).findings
     assert "getitem, getitem, clone and copy_ are in one graph" in finding.trigger
+
+
+def test_a_weight_stays_a_parameter_if_the_fault_needs_that(run):
+    def weighted(x, y):
+        return T.cos(x.trace.weight("angle", (3,))) * x + x.trace.weight("offset", (3,))
+
+    (finding,) = run(weighted, weights=True).findings
+    script, names = finding.repro.read_text(), {}
+    exec(script, names)
+    assert list(names["state"]) == ["table.angle"]
+    assert names["result"].shape == (3,)
+    assert "opparity" not in script
 
 
 def test_dropping_a_step_drops_what_only_it_needed():

@@ -109,9 +109,8 @@ class Sampled(Trace):
             if owner not in self.inputs or not results or self.d.chance(0.3):
                 results.append(owner)
         for value, spec in self.inputs.items():
-            self.inputs[value] = replace(
-                spec, domain=replace(spec.domain, written=_among(self.samples[value], written))
-            )
+            if _among(self.samples[value], written):
+                self.inputs[value] = replace(spec, domain=replace(spec.domain, written=True, grad=False))
         return self.returning(*dict.fromkeys(results))
 
     def _is_data(self, value: Value) -> bool:

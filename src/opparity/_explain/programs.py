@@ -88,6 +88,7 @@ def _condition(case: Case) -> Condition:
     links = _links(case)
     names = [_short(step.op) for step in _operators(case)]
     text = f"{', '.join(names[:-1])} and {names[-1]} are in one graph" if len(names) > 1 else f"{names[0]} is called"
+    text += " with a constant weight" * bool(case.state)
     key = " ".join(sorted({_kind(step) for step in _operators(case)}))
     return Condition(text, f"operators {key}", lambda other: links <= _links(other))
 
@@ -160,7 +161,7 @@ def _shorter(failure: Failure) -> Iterator[Case]:
     values = (is_generated(case) and _values(case, _device(failure))) or ()
     candidates = [without_step(number)(case) for number in range(len(program.steps))]
     for number, value in enumerate(values[len(case.args) :]):
-        if isinstance(value, torch.Tensor) and not aliasing.writes(program.steps[number]):
+        if isinstance(value, torch.Tensor):
             candidates.append(_as_input(case, number, value))
     if len(program.returns) > 1:
         fewer = (tuple(var for var in program.returns if var != gone) for gone in program.returns)
@@ -180,9 +181,14 @@ def without_step(number: int) -> Edit:
 
 
 def _as_input(case: Case, number: int, value: torch.Tensor) -> Case | None:
-    """The step's result comes in from outside, with the values that it had."""
+    """The step's result comes in from outside, with the values that it had. A write gives them to its target."""
+    step, index = _program(case).steps[number], len(case.args) + number
     spec = Tensor(tuple(value.shape), value.dtype, requires_grad=value.requires_grad)
-    return _tidied(case, _program(case), {len(case.args) + number: spec if value.is_meta else with_values(spec, value)})
+    spec = spec if value.is_meta else with_values(spec, value)
+    if not aliasing.writes(step):
+        return _tidied(case, _program(case), {index: spec})
+    target = _reads(step)[0]
+    return _tidied(case, _program(case), {index: target, target.index: spec})
 
 
 def _without_step_keyword(number: int, name: str) -> Edit:
@@ -234,7 +240,8 @@ def _placement(case: Case, kept: Sequence[int]) -> dict[str, str]:
     old = list(case.arguments)
     new = list(replace(case, args=(case.args[0],) * len(kept)).arguments) if case.placement else []
     pairs = ((name, old[index]) for name, index in zip(new, kept, strict=False) if index < len(old))
-    return {name: case.placement[before] for name, before in pairs if before in case.placement}
+    weights = ((name, name) for name in case.placement if name not in old)
+    return {name: case.placement[before] for name, before in (*pairs, *weights) if before in case.placement}
 
 
 def _with_needed_weights(case: Case) -> Case:
