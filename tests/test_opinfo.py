@@ -92,7 +92,9 @@ def test_operators_that_read_the_storage_keep_their_layout():
 
 @pytest.mark.parametrize("name", ["empty_permuted", "svd", "cholesky", "as_strided_copy", "mT"])
 def test_undefined_parts_of_a_result_raise_no_alarm(name):
-    assert opparity.check_op(name, dtypes=["float32"], cases=12).ok
+    result = opparity.check_op(name, dtypes=["float32"], cases=12)
+    assert result.ok
+    assert "weaker judge" not in str(result)
 
 
 def test_singular_vectors_may_differ_in_sign():

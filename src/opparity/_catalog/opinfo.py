@@ -4,6 +4,7 @@ A sample gives the shapes and the arguments. Layouts, values, gradients and the 
 No rule here names an operator: each follows from OpInfo's own fields.
 """
 
+import builtins
 import dis
 import functools
 import importlib.util
@@ -152,7 +153,8 @@ def _standalone(value: Any) -> Any:
         return value
     names = {name: _standalone(value.__globals__[name]) for name in _globals(value.__code__) & value.__globals__.keys()}
     cells = tuple(CellType(_standalone(cell.cell_contents)) for cell in value.__closure__ or ())
-    copy = FunctionType(value.__code__, {"__name__": __name__, **names}, value.__name__, value.__defaults__, cells)
+    names |= {"__name__": __name__, "__builtins__": builtins}
+    copy = FunctionType(value.__code__, names, value.__name__, value.__defaults__, cells)
     copy.__kwdefaults__ = value.__kwdefaults__
     return copy
 
