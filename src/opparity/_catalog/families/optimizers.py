@@ -9,7 +9,7 @@ from opparity._cases.case import Domain
 from opparity._cases.draw import Arguments, Draw, call
 from opparity._catalog.op import FLOATS, declare
 
-_PARAMETER = Domain(written=True, mild=True)
+_PARAMETER = Domain(written=True, mild=True, grad=False)
 _GRADIENT = Domain(grad=False, finite=True)
 _BETAS = ((0.9, 0.999), (0.5, 0.75), (0.0, 0.9))
 _EPS = (1e-8, 0.1)
