@@ -1,5 +1,6 @@
 """torch.export, lowered and run by ExecuTorch's own kernels."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +10,15 @@ import torch
 from opparity._cases.case import Case
 from opparity._core.vocabulary import Check
 from opparity._targets.base import Script, Unsupported
-from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, quiet
+from opparity._targets.exporting import Exported, Loaded, Runtime, declined, quiet
+from opparity._targets.joining import Refused, calls_of_nodes, calls_of_paths, join, load_jointly, outputs_by_call
 
 _SCRIPT = """\
 lowered = to_edge_transform_and_lower(program{partitioner}).to_executorch()
 loaded = Runtime.get().load_program(lowered.buffer)
-execute = loaded.load_method("forward").execute"""
+# Inputs that the call writes to come back too, ahead of its outputs.
+count = len(program.graph_signature.user_outputs)
+execute = lambda tensors: loaded.load_method("forward").execute(tensors)[-count:]"""
 
 
 class ExecuTorch(Runtime):
@@ -26,10 +30,9 @@ class ExecuTorch(Runtime):
     def partitioners(self) -> list[Any]:
         return []
 
-    def verify(self, program: torch.export.ExportedProgram) -> None:
-        """Raise `Unsupported` if the lowered program would not test this target."""
-        if program.graph_signature.buffers_to_mutate:
-            raise Unsupported("it updates a buffer, and ExecuTorch does not store such a buffer's first value")
+    def bypassed(self, outputs: Sequence[torch.fx.Node]) -> Unsupported | None:
+        """Why the call with these outputs in the lowered graph would not test this target."""
+        return None
 
     def admit(self, examples: Sequence[torch.Tensor], program: torch.export.ExportedProgram) -> None:
         super().admit(examples, program)
@@ -44,18 +47,36 @@ class ExecuTorch(Runtime):
         return torch.export.Dim.AUTO(max=2 * size + 2)
 
     def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
-        return [attempt(self._load, call, stage="lowering to ExecuTorch") for call in calls]
+        return load_jointly(calls, self._load)
 
-    def _load(self, call: Exported) -> Loaded:
+    def _load(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
         from executorch.exir import to_edge_transform_and_lower
-        from executorch.runtime import Runtime
 
-        edge = to_edge_transform_and_lower(call.program, partitioner=self.partitioners())
-        self.verify(edge.exported_program())
-        program = Runtime.get().load_program(edge.to_executorch().buffer)
-        _or_declined(program.load_method, "forward")
-        # The method does not keep its program's bytes alive.
-        return lambda tensors: _or_declined(program.load_method("forward").execute, tensors)
+        count = sum(len(call.flat.trace.leaves) for call in calls)
+        try:
+            edge = to_edge_transform_and_lower(join(self, calls), partitioner=self.partitioners())
+            program = edge.exported_program()
+            if updated := program.graph_signature.buffers_to_mutate.values():
+                raise Refused(
+                    "it updates a buffer, whose first value ExecuTorch does not store", calls_of_paths(updated)
+                )
+            outputs = outputs_by_call(program.graph.output_node().args[0][-count:], calls)
+            bypassed = [self.bypassed(nodes) for nodes in outputs]
+            method = None if all(bypassed) else _Method(edge.to_executorch())
+        except Exception as error:
+            raise _lowering_failure(error) from error
+
+        def run(place: int, own: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            """The other calls get their examples, so a refusal of later values is this call's own."""
+            assert method is not None
+            inputs = [own if index == place else call.flat.trace.examples for index, call in enumerate(calls)]
+            results = method.execute([self.feed(tensor) for tensors in inputs for tensor in tensors])
+            return outputs_by_call(results[-count:], calls)[place]
+
+        if method is not None:
+            # Kernels check their dtypes and arguments only when they run.
+            run(0, calls[0].flat.trace.examples)
+        return [reason or functools.partial(run, place) for place, reason in enumerate(bypassed)]
 
     def script(self, case: Case) -> Script:
         return self.script_with(case, "")
@@ -74,16 +95,36 @@ class ExecuTorch(Runtime):
         )
 
 
-def _or_declined(work: Any, argument: Any) -> Any:
-    """Kernels check their dtypes and arguments only when they run, and say why they refuse only in the log."""
-    with quiet() as log:
-        try:
-            return work(argument)
-        except RuntimeError as error:
-            text = log.getvalue()
-            if found := re.search(r"Missing operator: \[\d+\] (\S+)", text):
-                raise Unsupported(f"ExecuTorch has no kernel for {found[1]}") from error
-            if found := re.search(r"KernelCall failed .* in operator (\S+): ", text):
-                raise Unsupported(f"ExecuTorch's {found[1]} refuses these dtypes or arguments") from error
-            code = re.search(r"0x\w+", str(error))
-            raise Unsupported(f"ExecuTorch refuses the program{f' with error {code[0]}' if code else ''}") from error
+class _Method:
+    def __init__(self, lowered: Any) -> None:
+        from executorch import runtime
+
+        self._lowered = lowered
+        self._program = runtime.Runtime.get().load_program(lowered.buffer)
+
+    def execute(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        with quiet() as log:
+            try:
+                return self._program.load_method("forward").execute(tensors)
+            except RuntimeError as error:
+                raise self._refusal(error, log.getvalue()) from error
+
+    def _refusal(self, error: Exception, log: str) -> Unsupported:
+        """The exception has only a code. The operator is in the log."""
+        nodes = self._lowered.exported_program().graph.nodes
+        if found := re.search(r"Missing operator: \[\d+\] (\S+)", log):
+            users = [node for node in nodes if str(node.target) == found[1].replace("::", ".")]
+            return Refused(f"ExecuTorch has no kernel for {found[1]}", calls_of_nodes(users))
+        if found := re.search(r"KernelCall failed at instruction \d+:(\d+) in operator (\S+): ", log):
+            handle = self._lowered.debug_handle_map["forward"].get(int(found[1]), -1)
+            failed = [node for node in nodes if node.meta.get("debug_handle") == handle]
+            return Refused(f"ExecuTorch's {found[2]} refuses these dtypes or arguments", calls_of_nodes(failed))
+        return declined("ExecuTorch", error)
+
+
+def _lowering_failure(error: Exception) -> Unsupported:
+    if found := re.search(r"Operator torch\._ops\.(\S+) is not in Core ATen", str(error)):
+        return Unsupported(f"{found[1]} is not a Core ATen operator, which ExecuTorch requires")
+    if "mismatched dtypes" in str(error):
+        return Unsupported("ExecuTorch's Edge dialect does not allow these dtypes")
+    return declined("lowering to ExecuTorch", error)

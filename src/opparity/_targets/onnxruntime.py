@@ -16,6 +16,7 @@ from opparity._cases.case import Case
 from opparity._core.errors import UsageError, unknown
 from opparity._targets.base import Script, Unsupported
 from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined
+from opparity._targets.joining import Refused, calls_of_nodes, join, load_jointly, outputs_by_call
 
 _CPU = "CPUExecutionProvider"
 _LEVELS = {
@@ -54,38 +55,24 @@ class OnnxRuntime(Runtime):
             raise UsageError(f"The target option opset must be from 7 to {newest}, not {self.options['opset']}.")
 
     def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
-        if not calls:
-            return []
-        try:
-            model = self._convert(calls)
-        except Exception as error:
-            reason = _conversion_failure(error)
-            if len(calls) == 1:
-                return [reason]
-            if not (culprits := _culprits(error)):
-                return [*self.load(calls[: len(calls) // 2]), *self.load(calls[len(calls) // 2 :])]
-            rest = iter(self.load([call for index, call in enumerate(calls) if index not in culprits]))
-            return [reason if index in culprits else next(rest) for index in range(len(calls))]
-        inputs, outputs = iter(model.graph.inputs), iter(model.graph.outputs)
-        ends = [
-            ([next(inputs) for _ in call.flat.trace.examples], [next(outputs) for _ in call.flat.trace.leaves])
-            for call in calls
-        ]
-        return [
-            attempt(self._open, call, model, *own, stage="ONNX optimisation")
-            for call, own in zip(calls, ends, strict=True)
-        ]
+        return load_jointly(calls, self._load)
+
+    def _load(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
+        model = self._convert(calls)
+        left = iter(model.graph.inputs)
+        inputs = [[next(left) for _ in call.flat.trace.examples] for call in calls]
+        parts = zip(calls, inputs, outputs_by_call(list(model.graph.outputs), calls), strict=True)
+        return [attempt(self._open, call, model, *ends, stage="ONNX optimisation") for call, *ends in parts]
 
     def _convert(self, calls: Sequence[Exported]) -> Any:
-        examples = tuple(tensor for call in calls for tensor in call.flat.trace.examples)
-        program = calls[0].program if len(calls) == 1 else self.export(_Joined(calls), examples)
         opset = self.options["opset"]
-        converted = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False, dynamo=True)
+        try:
+            converted = torch.onnx.export(join(self, calls), opset_version=opset, optimize=False, verbose=False)
+        except Exception as error:
+            raise Refused(str(_conversion_failure(error)), _culprits(error)) from error
         assert converted is not None
         if converted.model.opset_imports[""] != opset:
             raise Unsupported(f"the exporter could not convert the model to opset {opset}")
-        if len(converted.model.graph.outputs) != sum(len(call.flat.trace.leaves) for call in calls):
-            raise Unsupported("the converted model has another number of outputs than the call")
         return converted.model
 
     def _open(self, call: Exported, whole: Any, inputs: list[Any], outputs: list[Any]) -> Loaded:
@@ -137,7 +124,8 @@ class OnnxRuntime(Runtime):
             f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{self._level}",
             *[f"options.add_session_config_entry({_NO_FALLBACK!r}, '1')"] * (provider != _CPU),
             f"converted = torch.onnx.export(program, opset_version={self.options['opset']}, verbose=False)",
-            f"converted.initialize_inference_session(lambda m: onnxruntime.InferenceSession(m, options, [{provider!r}]))",
+            f"open_session = lambda proto: onnxruntime.InferenceSession(proto, options, [{provider!r}])",
+            "converted.initialize_inference_session(open_session)",
             "execute = lambda tensors: converted(*tensors)",
         ]
         imports = ("import os", 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"', "import onnxruntime")
@@ -154,18 +142,6 @@ class _Hushed:
 
     def run_with_ort_values(self, outputs: None, inputs: dict[str, Any], run_options: Any) -> Any:
         return self._session.run_with_ort_values(outputs, inputs, self._options)
-
-
-class _Joined(torch.nn.Module):
-    def __init__(self, calls: Sequence[Exported]) -> None:
-        super().__init__()
-        self.parts = torch.nn.ModuleList(call.flat for call in calls)
-        self.counts = [len(call.flat.trace.examples) for call in calls]
-
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        left = iter(tensors)
-        pairs = zip(self.parts, self.counts, strict=True)
-        return [output for part, count in pairs for output in part(*[next(left) for _ in range(count)])]
 
 
 def _complex(pairs: torch.Tensor) -> torch.Tensor:
@@ -198,8 +174,7 @@ def _culprits(error: Exception) -> set[int]:
     nodes = [failed]
     if "No ONNX function found" in str([*_chain(error)][-1]):
         nodes = [n for n in failed.graph.nodes if n.target == failed.target and _complexity(n) == _complexity(failed)]
-    paths = [path for node in nodes for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return {int(found[1]) for path in paths if (found := re.match(r"parts\.(\d+)", path))}
+    return calls_of_nodes(nodes)
 
 
 def _complexity(node: torch.fx.Node) -> list[bool]:

@@ -35,18 +35,21 @@ _PRECISIONS = ("f32", "f16", "bf16")
 _TELEMETRY = "openvino_telemetry"
 _SCRIPT = """\
 converted = openvino.convert_model(program)
+names = program.graph_signature.user_inputs
+used = [names.index(parameter.friendly_name) for parameter in converted.get_parameters()]
 {reshape}compiled = openvino.Core().compile_model(converted, {device!r}, {config!r})
 
 
 def execute(tensors):
+    # NumPy has no bfloat16, so OpenVINO labels those arrays as float16.
     request = compiled.create_infer_request()
-    for port, t in zip(compiled.inputs, tensors, strict=True):
+    for port, t in zip(compiled.inputs, [tensors[index] for index in used]):
         request.set_tensor(port, openvino.Tensor(port.element_type, list(t.shape)))
-        request.get_tensor(port).bytes_data[:] = t.flatten().view(torch.uint8).numpy()
+        request.get_tensor(port).data[...] = (t.view(torch.float16) if t.dtype == torch.bfloat16 else t).numpy()
     request.infer()
     for out in request.output_tensors:
-        bf16 = out.element_type == openvino.Type.bf16  # NumPy has no such dtype, so it comes labelled as float16
-        yield torch.tensor(out.data).view(torch.bfloat16) if bf16 else torch.tensor(out.data)
+        t = torch.tensor(out.data)
+        yield t.view(torch.bfloat16) if out.element_type == openvino.Type.bf16 else t
 
 """
 
@@ -101,17 +104,20 @@ class OpenVino(Runtime):
         config = self._config | (threads if self.options["device"] == "CPU" else {})
         try:
             model = self._ov.convert_model(call.program)
-            if [port.element_type for port in model.inputs] != [self._type(t.dtype) for t in trace.examples]:
-                raise Unsupported("the converted model takes other inputs than the call")
-            if not self.options["dynamic"]:
-                model.reshape({index: list(tensor.shape) for index, tensor in enumerate(trace.examples)})
+            # The converter drops the inputs that are not used.
+            names = call.program.graph_signature.user_inputs
+            used = [names.index(parameter.friendly_name) for parameter in model.get_parameters()]
+            if [port.element_type for port in model.inputs] != [self._type(trace.examples[i].dtype) for i in used]:
+                raise Unsupported("the converted model takes other dtypes than the call")
+            if used and not self.options["dynamic"]:
+                model.reshape({port: list(trace.examples[index].shape) for port, index in enumerate(used)})
             request = self._core.compile_model(model, self.options["device"], config).create_infer_request()
         except Exception as error:
             raise _failure(error) from error
 
         def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            for index, tensor in enumerate(tensors):
-                request.set_input_tensor(index, self._to_openvino(tensor))
+            for port, index in enumerate(used):
+                request.set_input_tensor(port, self._to_openvino(tensors[index]))
             try:
                 request.infer()
             except RuntimeError as error:
@@ -126,10 +132,9 @@ class OpenVino(Runtime):
         return getattr(self._ov.Type, _TYPES[dtype])
 
     def _to_openvino(self, tensor: torch.Tensor) -> Any:
-        """By its bytes: given an array, OpenVINO would cast it, and NumPy has no bfloat16."""
+        """NumPy has no bfloat16, so OpenVINO labels those arrays as float16."""
         copy = self._ov.Tensor(self._type(tensor.dtype), list(tensor.shape))
-        if tensor.numel():
-            copy.bytes_data[:] = tensor.flatten().view(torch.uint8).numpy()
+        copy.data[...] = (tensor.view(torch.float16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
         return copy
 
     def _to_torch(self, output: Any) -> torch.Tensor:
@@ -137,7 +142,7 @@ class OpenVino(Runtime):
         return tensor.view(torch.bfloat16) if output.element_type == self._ov.Type.bf16 else tensor
 
     def script(self, case: Case) -> Script:
-        reshape = "converted.reshape({index: list(t.shape) for index, t in enumerate(inputs)})\n"
+        reshape = "converted.reshape({port: list(inputs[index].shape) for port, index in enumerate(used)})\n"
         lines = _SCRIPT.format(
             reshape=reshape * (not self.options["dynamic"]), device=self.options["device"], config=self._config
         )

@@ -1,5 +1,6 @@
 """ExecuTorch with the XNNPACK delegate."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,10 +18,17 @@ class Xnnpack(ExecuTorch):
 
         return [XnnpackPartitioner()]
 
-    def verify(self, program: torch.export.ExportedProgram) -> None:
-        super().verify(program)
-        if not any(str(node.target) == "executorch_call_delegate" for node in program.graph.nodes):
-            raise Unsupported("nothing in the call is delegated to XNNPACK")
+    def bypassed(self, outputs: Sequence[torch.fx.Node]) -> Unsupported | None:
+        """The calls of a batch are independent, so a delegate's result that reaches these outputs is this call's."""
+        waiting, seen = list(outputs), set(outputs)
+        while waiting:
+            node = waiting.pop()
+            if node.target is torch.ops.higher_order.executorch_call_delegate:
+                return None
+            earlier = set(node.all_input_nodes) - seen
+            seen |= earlier
+            waiting += earlier
+        return Unsupported("nothing in the call is delegated to XNNPACK")
 
     def script(self, case: Case) -> Script:
         source = "from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner"
