@@ -11,7 +11,7 @@ demo: $(VENV)/.run
 		--target inductor --cases 400 || test $$? -eq 1
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -54,14 +54,16 @@ def check_op(
     dtypes: Iterable[torch.dtype | str] | None = None,
     cases: int | None = None,
     only: Callable[..., bool] | None = None,
+    huge: bool = False,
     **settings: Unpack[Keywords],
 ) -> Result:
     """Check a catalog operator, or your own `impl` of it, on generated inputs.
 
     `impl` is called as `op` would be: required arguments by position, optional ones by keyword or
     left out. `only` gets the same arguments and returns whether `impl` promises to handle them.
+    `huge` adds a case past 2^31 elements, which needs about 10 GB for each byte of the dtype.
     """
-    chosen = settings_from(settings, checks=checks, dtypes=dtypes, cases=cases)
+    chosen = settings_from(settings, checks=checks, dtypes=dtypes, cases=cases, huge=huge)
     plan.dtypes_named(chosen.dtypes or ())
     return _run(subjects.for_op(lookup.find(op), impl, reference, only), chosen)
 

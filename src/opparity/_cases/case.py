@@ -10,6 +10,9 @@ import torch
 
 from opparity._cases import layouts
 
+HUGE = 2**31
+"""Tensors with more elements are generated only on request, and get a weaker judge."""
+
 Form = Literal["function", "method", "inplace", "out"]
 Producer = Literal["neg", "clone"]
 BackwardMode = Literal["plain", "twice", "second", "checkpoint", "reentrant"]
@@ -184,6 +187,10 @@ class Case:
         """Whether opparity chose a layout other than contiguous."""
         chosen = (tensor.layout for tensor in self.tensors.values() if tensor.given is None)
         return any(layout != "contiguous" for layout in (*chosen, self.out_layout))
+
+    @property
+    def huge(self) -> bool:
+        return any(tensor.numel > HUGE for tensor in self.tensors.values())
 
     @cached_property
     def signature(self) -> str:

@@ -79,11 +79,11 @@ class Draw:
         """From `low` to `high` inclusive."""
         return low + self._chooser.number("integer", 0, high - low)
 
-    def size(self, least: int = 0, most: int = 2**20) -> int:
+    def size(self, least: int = 0, most: int = 2**32) -> int:
         """The length of an axis. With `least=0` it is sometimes empty."""
         return self._size("size", least, most)
 
-    def shape(self, ranks: int | Sequence[int] = (1, 2, 3, 4, 0), least: int = 0, most: int = 2**20) -> tuple[int, ...]:
+    def shape(self, ranks: int | Sequence[int] = (1, 2, 3, 4, 0), least: int = 0, most: int = 2**32) -> tuple[int, ...]:
         options = [ranks] if isinstance(ranks, int) else list(ranks)
         self._shapes += 1
         weights = [{0: 1, 2: 4}.get(rank, 3) for rank in options]

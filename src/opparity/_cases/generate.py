@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from opparity._cases import case as cases_module
 from opparity._cases import layouts, recipes
 from opparity._cases.case import Backward, BackwardMode, Case, Drawn, Form, Tensor
 from opparity._cases.choosers import Chooser, new_coverage
@@ -94,6 +95,16 @@ class Generator:
             return self._decide(Chooser(choices, random.Random(variant)))
         sizes = [key for key, _ in self.replay(choices).choices if key.startswith("size")]
         return self.replay(choices | dict.fromkeys(sizes, 3))
+
+    def huge(self) -> list[Case]:
+        """A plain call with one axis past 2^31, in the narrowest dtype, if the operator allows one."""
+        dtypes = self._space.dtypes
+        narrowest = min(dtypes, key=lambda dtype: (dtype == torch.bool, dtype.itemsize))
+        choices = dict(self.replay({"dtype": dtypes.index(narrowest)}).choices)
+        choices |= {key: 1 for key in choices if key.startswith("size")}
+        cases = (self.replay(choices | {key: cases_module.HUGE + 65}) for key in choices if key.startswith("size"))
+        plain = (case for case in cases if not any(t.domain.structure for t in case.tensors.values()))
+        return [case for case in plain if case.huge and case.program is None and not case.state][:1]
 
     def _signature(self, index: int) -> Case:
         while len(self._balanced) <= index < BALANCED:

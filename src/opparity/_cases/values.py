@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from opparity._cases import recipes
+from opparity._cases import case, recipes
 from opparity._cases.case import Domain, Drawn, Tensor
 from opparity._cases.recipes import Dice
 from opparity._cases.structures import STRUCTURES
 
+_PERIOD = 251
+"""A prime, so that an index that wraps at a power of two lands on another value."""
 _LEAVE_SOFT_BOUNDS = recipes.NON_FINITE | {"ties", "zeros", "near_one", "limits"}
 
 
@@ -19,12 +21,19 @@ def values_of(tensor: Tensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if isinstance(tensor.values, bytes):
         values = torch.frombuffer(bytearray(tensor.values), dtype=tensor.dtype).view(tensor.shape)
+    elif tensor.numel > case.HUGE:
+        values = period_of(tensor).repeat(tensor.numel // _PERIOD + 1)[: tensor.numel].view(tensor.shape)
     else:
         values = _draw(tensor, tensor.values).to(tensor.dtype)
     strides = tensor.geometry.strides
     if 0 in strides:
         values = values[tuple(slice(1 if stride == 0 else None) for stride in strides)].expand(tensor.shape)
     return values.contiguous()
+
+
+def period_of(tensor: Tensor) -> torch.Tensor:
+    """The elements that a huge tensor repeats."""
+    return values_of(replace(tensor, shape=(_PERIOD,)))
 
 
 def with_values(tensor: Tensor, values: torch.Tensor) -> Tensor:
@@ -113,6 +122,8 @@ def extreme(values: torch.Tensor) -> bool:
     """Whether any element is non-finite, or far larger or smaller than what models usually hold."""
     if values.dtype == torch.bool or values.numel() == 0:
         return False
+    if values.numel() > case.HUGE:
+        return extreme(values.view(-1)[:_PERIOD])
     if not (values.is_floating_point() or values.is_complex()):
         info, numbers = torch.iinfo(values.dtype), values.double()
         at_limit = (numbers == info.max) | ((numbers == info.min) & values.dtype.is_signed)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opparity._cases.case import Case
 from opparity._cases.values import extreme, values_of
-from opparity._checks import forward, gradient, mutation, repeat, rng
+from opparity._checks import forward, gradient, huge, mutation, repeat, rng
 from opparity._checks.outcome import Failure, Mismatch, Outcome
 from opparity._checks.reference import Reference
 from opparity._checks.trial import Trial
@@ -22,10 +22,10 @@ _CHECKS: list[tuple[set[Check], Callable[[Trial], Mismatch | None]]] = [
 
 
 def assess(trial: Trial, asked: Case, checks: frozenset[Check], company: tuple[Case, ...] = ()) -> Outcome:
-    for names, run in _CHECKS:
+    for names, run in [(set(Check), huge.outputs)] if asked.huge else _CHECKS:
         if names & checks and (mismatch := run(trial)):
             # A value that came from uninitialised memory would otherwise be reported with a repro that may pass.
-            if Check.REPEAT in checks and mismatch.shape is not None:
+            if Check.REPEAT in checks and mismatch.shape is not None and not asked.huge:
                 mismatch = repeat.uninitialised(trial) or mismatch
             return failed(mismatch, asked, trial.reference, company)
     if trial.reference.way.note:

@@ -32,6 +32,7 @@ def check(
     ] = None,
     dtypes: Annotated[list[str] | None, Option("--dtype", metavar="D", help="Generate only these dtypes.")] = None,
     cases: Annotated[int | None, Option(metavar="N", help="Cases for each operator.")] = None,
+    huge: Annotated[bool, Option("--huge", help="Add a case past 2^31 elements. Needs 10 to 25 GB a worker.")] = False,
     time: Annotated[str | None, Option(metavar="60s", help="Search for this long, spread over the operators.")] = None,
     jobs: Annotated[
         int | None, Option(metavar="N", min=1, help="Worker processes. By default, one for each core.")
@@ -60,7 +61,7 @@ def check(
     }
     keywords |= {"precision": precision, "rtol": rtol, "atol": atol, "fail_on": fail_on, "engines": engines}
     settings = settings_from(
-        keywords, checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases, shrink=shrink
+        keywords, checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases, huge=huge, shrink=shrink
     )
     limit = None if time is None else options.seconds(time, "--time")
     per_case = options.seconds(timeout, "--timeout")

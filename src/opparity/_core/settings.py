@@ -39,6 +39,8 @@ class Settings:
     """The checks asked for by name. None means all that apply."""
     dtypes: tuple[str, ...] | None = None
     cases: int | None = None
+    huge: bool = False
+    """Whether to add a case past 2^31 elements."""
     shrink: bool = True
 
 
@@ -48,6 +50,7 @@ def settings_from(
     checks: Iterable[str] | str | None = None,
     dtypes: Iterable[Any] | Any = None,
     cases: int | None = None,
+    huge: bool = False,
     shrink: bool = True,
 ) -> Settings:
     """Validate what the user typed."""
@@ -70,6 +73,7 @@ def settings_from(
         checks=None if checks is None else frozenset(member(Check, c, "check") for c in _several("checks", checks)),
         dtypes=None if dtypes is None else tuple(str(dtype) for dtype in _several("dtypes", dtypes)),
         cases=None if cases is None else _whole("cases", cases, least=1),
+        huge=bool(huge),
         shrink=shrink,
     )
 

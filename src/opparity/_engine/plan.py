@@ -37,7 +37,7 @@ class Plan:
     checks: frozenset[Check]
     space: Space | None = None
     cases: tuple[Case, ...] = ()
-    """The cases for given inputs. Generated ones are named by their keys."""
+    """The cases that are spelled out. The rest are generated, and named by their keys."""
     budget: int = 0
     draws: int = 1
     per_task: int = 1
@@ -46,8 +46,9 @@ class Plan:
 
     def tasks(self, start: int, end: int | None) -> Iterator[tuple[Case | Key, ...]]:
         """The cases numbered from `start` up to `end`, or without end."""
+        if self.cases and start == 0:
+            yield self.cases
         if self.space is None:
-            yield from [self.cases] * bool(self.cases and start == 0)
             return
         size = self.per_task * self.draws
         while end is None or start < end:
@@ -72,8 +73,8 @@ def for_op(source: Source, op: Op, bench: Bench, evaluate: Evaluate) -> Plan:
     if settings.dtypes is not None:
         dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
     if not dtypes or not checks:
-        lacking = f"any of {', '.join(settings.dtypes or ())} for {op.name}"
-        return Plan(checks, notes=(f"PyTorch does not implement {lacking} on the CPU",) * (not dtypes))
+        among = f" in {' or '.join(settings.dtypes)}" if settings.dtypes else ""
+        return Plan(checks, notes=(f"{op.name} has no call{among} that runs on the CPU",) * (not dtypes))
     notes: tuple[str, ...] = ()
     if Check.GRADIENT in checks and settings.checks is None and not source.is_catalog_op:
         only_gradients = Generator(op.name, op.generate, Space(dtypes, plain=False, layouts=False), settings.seed)
@@ -96,7 +97,8 @@ def for_op(source: Source, op: Op, bench: Bench, evaluate: Evaluate) -> Plan:
     # A small budget still gets a few dozen signatures where they are cheap, and a few where they are not.
     draws = max(1, min(target.draws, budget // (4 if target.batch_size > 1 else 12)))
     per_task = target.batch_size * 2 if target.batch_size > 1 else max(1, _CASES_IN_A_TASK // draws)
-    return Plan(checks, space, budget=budget, draws=draws, per_task=per_task, notes=notes)
+    huge = Generator(op.name, op.generate, space, settings.seed).huge() if settings.huge and space.plain else []
+    return Plan(checks, space, tuple(huge), budget=budget, draws=draws, per_task=per_task, notes=notes)
 
 
 def for_inputs(subject: Given, bench: Bench, evaluate: Evaluate) -> Plan:

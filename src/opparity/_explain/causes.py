@@ -94,6 +94,8 @@ class Explainer:
             return Cause(failure, Trigger(otherwise=f"unknown: opparity failed while shrinking ({summary(error)})"))
 
     def _explain(self, failure: Failure) -> Cause:
+        if failure.case.huge:
+            return Cause(failure, Trigger([Condition("more than 2^31 elements", "huge", lambda case: case.huge)]))
         budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)
         lab = Lab(programs.guarded(self.evaluate, failure), failure, replace(budget, deadline=self.budget.deadline))
         start = failure if failure.mismatch.symptom == "timeout" else self._alone(lab, failure)
@@ -125,4 +127,4 @@ class Explainer:
 def _priority(failure: Failure) -> tuple[object, ...]:
     """The most severe first, and among those the one with the least to strip away."""
     steps, elements, oddities, *_ = complexity(failure.case)
-    return -rank(failure.severity), steps, elements > 256, oddities, elements
+    return failure.case.huge, -rank(failure.severity), steps, elements > 256, oddities, elements

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from opparity._cases.case import Case, Tensor
-from opparity._cases.values import values_of
+from opparity._cases.case import HUGE, Case, Tensor
+from opparity._cases.values import period_of, values_of
 from opparity._explain import edits
 from opparity._explain.conditions import Condition
 from opparity._explain.lab import Lab, passed
@@ -77,7 +77,7 @@ def _features(spec: Tensor) -> Iterator[_Feature]:
 
 
 def _numbers(spec: Tensor) -> torch.Tensor:
-    return values_of(spec).double()
+    return (period_of(spec) if spec.numel > HUGE else values_of(spec)).double()
 
 
 def _cured(lab: Lab, case: Case, name: str, treat: edits.Change) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from opparity._cases.case import leaves, substitute
+from opparity._core.errors import summary
 from opparity._judge.doubts import Audit
 from opparity._judge.memory import Diverged
 from opparity._judge.noise import Noise, Style, limit
@@ -43,8 +44,8 @@ def oracle_for(experiment: Experiment, grants: Grants) -> Oracle:
         return TapeOracle(experiment, grants)
     except Unrecordable as error:
         reason = str(error)
-    except Exception:
-        reason = "cannot be replayed operator by operator"
+    except Exception as error:
+        reason = f"cannot be replayed operator by operator ({summary(error.__cause__ or error, 80)})"
     return BlackBoxOracle(experiment, grants, reason)
 
 
@@ -105,7 +106,7 @@ class TapeOracle:
         numbers = {}
         for slot, value in seen.items():
             if isinstance(value, float) and value in self._tape.items:
-                self._refs[slot] = self._tape.items[value]
+                self._refs[slot] = self._tape.items[value]._replace(shape=(), strides=())
             elif slot not in self._refs and (tensor := as_tensor(value)) is not None:
                 numbers[slot] = tensor.to(wide(tensor.dtype))
         return numbers

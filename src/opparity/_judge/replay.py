@@ -149,7 +149,7 @@ class Replay:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
                 spatial = tuple(range(2, values.ndim))
-                values = self._noise.absolute(values, unit(accumulator(dtype)) * length * rms(values, spatial))
+                values = self._noise.absolute(values, 2 * unit(accumulator(dtype)) * length * rms(values, spatial))
             return self._noise.absolute(values, _HALF_SUBNORMAL * (values != 0)) if dtype == torch.float16 else values
 
         pairs = zip(node.results, results, strict=True)
@@ -277,7 +277,7 @@ def _is_inexact(values: torch.Tensor | None) -> bool:
 
 
 def _dense_axes(node: Node) -> tuple[int, ...]:
-    return tuple(node.arguments["dim"]) if "fft" in node.semantics.name else (-2, -1)
+    return tuple(node.arguments["dim"]) if node.semantics.name.startswith("_fft_") else (-2, -1)
 
 
 def _drift(node: Node, arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import Case, Drawn, Opaque, Record, Tensor, Var, dtype_name
+from opparity._cases.case import HUGE, Case, Drawn, Opaque, Record, Tensor, Var, dtype_name
 from opparity._cases.layouts import overlaps
 from opparity._cases.material import Material, poison
+from opparity._cases.values import period_of
 from opparity._checks.calls import method_name
 from opparity._repro.literals import Sidecar, literal, tensor_literal
 
@@ -119,6 +120,10 @@ def tensor_lines(material: Material, targets: dict[str, str], sidecar: Sidecar, 
 
 def _values(material: Material, name: str, sidecar: Sidecar) -> str:
     spec, values = material.specs[name], material.values[name]
+    if spec.numel > HUGE and isinstance(spec.values, Drawn):
+        period = period_of(spec)
+        repeated = f"{tensor_literal(period, sidecar)}.repeat({spec.numel // len(period) + 1})"
+        return f"{repeated}[:{spec.numel}].view({spec.shape})"
     if spec.numel > 256 and isinstance(spec.values, Drawn) and spec.dtype.is_floating_point:
         precision = torch.promote_types(spec.dtype, torch.float32)
         normal = torch.randn(spec.shape, generator=torch.Generator().manual_seed(spec.values.seed), dtype=precision)
