@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 # Exit status 1 means findings, which is what the demo is there to show.
 demo: $(VENV)/.run
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/opparity ops --json | $(BIN)/python -m opparity._report.operator_table docs/operators.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -52,6 +52,19 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+@functools.cache
+def functional_form(op: Any) -> Any | None:
+    """The overload that returns what an in-place or `out=` operator writes."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    namespace, _, name = op_name(op).partition("::")
+    packet = getattr(getattr(torch.ops, namespace), name.removesuffix("_"), None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((o for o in overloads if not o._schema.is_mutable and inputs(o) == inputs(op)), None)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opparity._catalog import families, opinfo
-from opparity._catalog.op import REGISTRY, Op, canonical_name, resolve
+from opparity._catalog.op import REGISTRY, USER, Op, canonical_name, resolve
 from opparity._core.errors import UsageError, unknown
 
 _LIST_HINT = "`opparity ops` lists them all."
@@ -77,9 +77,9 @@ def _by_callable(function: Callable[..., Any]) -> Op:
         raise UsageError(f"The operator must be a callable or its name, not {function!r}.")
     for entries in (native, everything):
         # Some functions go by two names, such as torch.conv2d and F.conv2d. The longer is the documented one.
-        found = [entry for entry in entries().values() if entry.function is function]
+        found = [entry for entry in entries().values() if (entry.impl or entry.function) is function]
         if found:
-            return max(found, key=lambda entry: len(entry.name))
+            return max(found, key=lambda entry: (entry.family == USER, len(entry.name)))
     name = getattr(function, "__name__", repr(function))
     hint = "Use opparity.check with your own inputs, or declare a generator with opparity.catalog."
     raise unknown("operator", name, everything(), _hint(hint))

@@ -20,6 +20,8 @@ COMPLEX = (torch.complex64, torch.complex128)
 INEXACT = (*FLOATS, *COMPLEX)
 REAL = (*FLOATS, *INTEGERS, torch.bool)
 ALL = (*REAL, *COMPLEX)
+USER = "user"
+"""The family of what users declare."""
 
 
 class Options(TypedDict, total=False):
@@ -51,6 +53,8 @@ class Op:
     """What does not apply, with the reason: a check, a form, `second` or `finite_differences`."""
     fatal: Callable[[Case], bool] | None = None
     """The calls on which eager crashes or misuses memory. They run only when it is the subject, in a worker."""
+    impl: Callable[..., Any] | None = None
+    """A user's function that was declared with a reference, which is then `fn`."""
     source: Literal["native", "opinfo"] = "native"
 
     @property

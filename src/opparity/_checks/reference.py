@@ -89,7 +89,7 @@ class Reference:
             finally:
                 self._subject.restore()
 
-        return Staged(run.inputs.tensors, start, self._subject.op is not None and not self._subject.user_reference)
+        return Staged(run.inputs.tensors, start, self._subject.torch_reference)
 
     def _stage(self, change: Change | None) -> Run:
         return stage(self._subject, self._subject.reference, self._own_case, self._own_material, self.way, change)

@@ -1,10 +1,12 @@
 """Running a call forward and backward, and collecting what it leaves behind."""
 
 import contextlib
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from opparity._cases.case import Case, Drawn, Tensor
@@ -91,6 +93,8 @@ def execute_alone(run: Run, seed: int, settle: Cotangents | None = None) -> Run:
 
 
 def seed_everything(seed: int, device: str) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     if device == "cpu":
         torch.default_generator.manual_seed(seed)
     else:

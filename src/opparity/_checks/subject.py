@@ -10,7 +10,7 @@ import torch
 
 from opparity._cases import given
 from opparity._cases.case import Case, Tensor
-from opparity._catalog.op import Op
+from opparity._catalog.op import USER, Op
 from opparity._core.errors import UsageError
 from opparity._judge.observation import identical
 
@@ -39,7 +39,12 @@ class Subject:
 
     @property
     def user_reference(self) -> bool:
-        return not self.own_reference and (self.op is None or self.reference is not self.op.function)
+        return not self.own_reference and not self.torch_reference
+
+    @property
+    def torch_reference(self) -> bool:
+        """Whether the reference is PyTorch's own operator."""
+        return self.op is not None and self.op.family != USER and self.reference is self.op.function
 
     @property
     def is_catalog_op(self) -> bool:
@@ -70,6 +75,7 @@ def for_op(
     op: Op, impl: Function | None = None, reference: Function | None = None, only: Function | None = None
 ) -> Subject:
     _require_callable(impl=impl, reference=reference, only=only)
+    impl = op.impl if impl is None else impl
     function = op.function if impl is None else impl
     reference = op.function if reference is None else reference
     return Subject(op.name, function, reference, op, only=only, captured=_captured(impl, reference))

@@ -20,6 +20,8 @@ from opparity._judge.observation import Observation, Slot, as_tensor
 from opparity._judge.precision import Grants, inexact, unit
 from opparity._targets.base import Target
 
+_OTHER_DRAWS = "the subject draws other random numbers than the reference"
+
 
 @dataclass
 class Trial:
@@ -62,9 +64,12 @@ class Trial:
         for slot, value in values.items():
             tensor = as_tensor(value)
             assert tensor is not None
+            if self._draws_differ and not _roughly_equal(tensor, as_tensor(self.eager.seen.get(slot))):
+                doubts.append(_OTHER_DRAWS)
+                continue
             verdict = self.judge.compare(slot, tensor, self.case.measure and slot.kind == "output")
             if verdict.deviation is not None and self._draws_differ:
-                doubts.append("the subject draws other random numbers than the reference")
+                doubts.append(_OTHER_DRAWS)
             elif verdict.deviation is not None:
                 return value_mismatch(check, slot, verdict.deviation)
             elif verdict.doubt:
@@ -101,6 +106,13 @@ class Trial:
         inputs = _coarsest(tensor.dtype for tensor in self.case.tensors.values())
         outputs = _coarsest(v.dtype for v in self.got.of_kind("output").values() if isinstance(v, torch.Tensor))
         return min(inputs, outputs) if inputs and outputs else inputs or outputs
+
+
+def _roughly_equal(got: torch.Tensor, eager: torch.Tensor | None) -> bool:
+    """Spares the envelope where the two sides plainly saw other random numbers."""
+    if eager is None or got.shape != eager.shape:
+        return False
+    return torch.allclose(got.to(torch.complex128), eager.to(torch.complex128), rtol=0.05, atol=0.01, equal_nan=True)
 
 
 def _coarsest(dtypes: Iterable[torch.dtype]) -> float:

@@ -40,7 +40,9 @@ class Source:
     @property
     def is_catalog_op(self) -> bool:
         """Whether the subject and the reference are both PyTorch's own operator."""
-        return self.live.is_catalog_op and self.live.own_reference if self.live else self.file is None
+        if self.live:
+            return self.live.is_catalog_op and self.live.own_reference
+        return self.file is None and lookup.find(self.name).impl is None
 
     def load(self, seed: int) -> Subject:
         if self.live:

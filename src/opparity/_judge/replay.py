@@ -243,6 +243,11 @@ def _widened(node: Node, arguments: Arguments) -> Arguments:
 
 def _expand(node: Node, arguments: Arguments) -> _Expansion | None:
     decomposition = private.decomposition(node.op)
+    if node.written and (pure := private.functional_form(node.op)) is not None:
+        # In-place and out= forms round as the function does, and few have a decomposition of their own.
+        outs = {parameter.name for parameter in private.parameters(node.op) if parameter.is_out}
+        arguments = {name: value for name, value in arguments.items() if name not in outs}
+        node, decomposition = replace(node, written=()), pure
     if decomposition is None or hasattr(torch.ops.prims, node.semantics.name):
         return None
     recorder = Recorder()

@@ -75,6 +75,8 @@ class Recorder(private.DispatchMode):
         self.tape = Tape()
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._unwritten: set[int] = set()
+        self._resolved: set[int] = set()
+        """Copies of lazily conjugated tensors. They are made below autograd, so they do not say that it tracks them."""
         self._blind_spot: str | None = None
 
     def record(self, run: Callable[[], Result]) -> Result:
@@ -107,7 +109,8 @@ class Recorder(private.DispatchMode):
         number = self._numbers[storage]
         dtype, known = self.tape.storages[number]
         self.tape.storages[number] = dtype, max(known, length // dtype.itemsize)
-        tracked = private.in_custom_function() or (tensor.requires_grad and torch.is_grad_enabled())
+        differentiable = tensor.requires_grad or number in self._resolved
+        tracked = private.in_custom_function() or (differentiable and torch.is_grad_enabled())
         geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         return Ref(number, tensor.dtype, *geometry, tensor.is_conj(), tensor.is_neg(), not tracked)
 
@@ -158,6 +161,8 @@ class Recorder(private.DispatchMode):
         if reads_values and any(r.storage in self._unwritten and 0 not in r.shape and inexact(r.dtype) for r in read):
             raise Unrecordable("fills a tensor outside PyTorch's dispatcher")
         self._unwritten -= made
+        if meaning.name == "clone" and (read[0].conj or read[0].neg) and not read[0].constant:
+            self._resolved |= made
         refs |= substitute({name: arguments[name] for name in _outs(op, arguments)}, torch.Tensor, self.ref)
         operand_dtype = _operand_dtype(arguments, present, _outs(op, arguments)) if meaning.pointwise else None
         node = Node(op, refs, positional, written, results, meaning, private.in_backward(), operand_dtype)

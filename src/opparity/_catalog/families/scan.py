@@ -35,7 +35,7 @@ def _running_extremum(pairwise: np.ufunc) -> Reference:
 def _cumulative_trapezoid(y: Any, x: Any = None, dx: float = 1, dim: int = -1) -> Any:
     from scipy import integrate
 
-    return integrate.cumulative_trapezoid(y, x, dx, dim)
+    return integrate.cumulative_trapezoid(y + 0.0, x if x is None else x + 0.0, dx, dim)
 
 
 def _slopes(x: Any, spacing: float = 1, dim: Any = None, edge_order: Any = 1) -> tuple[Any, ...]:
@@ -71,7 +71,11 @@ def _samples(d: Draw) -> Arguments:
     return call(d.tensor(shape), x=d.tensor(d.pick((shape[-1 if dim is OMIT else dim],), shape)), dim=dim)
 
 
-declare("trapezoid", _samples, numpy=lambda y, x=None, dx=1, dim=-1: np.trapezoid(y, x, dx, dim))
+declare(
+    "trapezoid",
+    _samples,
+    numpy=lambda y, x=None, dx=1, dim=-1: np.trapezoid(y + 0.0, x if x is None else x + 0.0, dx, dim),
+)
 declare("cumulative_trapezoid", _samples, numpy=_cumulative_trapezoid)
 
 
