@@ -111,15 +111,24 @@ class _Method:
 
     def _refusal(self, error: Exception, log: str) -> Unsupported:
         """The exception has only a code. The operator is in the log."""
-        nodes = self._lowered.exported_program().graph.nodes
         if found := re.search(r"Missing operator: \[\d+\] (\S+)", log):
-            users = [node for node in nodes if str(node.target) == found[1].replace("::", ".")]
-            return Refused(f"ExecuTorch has no kernel for {found[1]}", calls_of_nodes(users))
+            return Refused(f"ExecuTorch has no kernel for {found[1]}", calls_of_nodes(self._users(found[1])))
         if found := re.search(r"KernelCall failed at instruction \d+:(\d+) in operator (\S+): ", log):
-            handle = self._lowered.debug_handle_map["forward"].get(int(found[1]), -1)
-            failed = [node for node in nodes if node.meta.get("debug_handle") == handle]
+            failed = self._emitters(int(found[1]), found[2])
             return Refused(f"ExecuTorch's {found[2]} refuses these dtypes or arguments", calls_of_nodes(failed))
         return declined("ExecuTorch", error)
+
+    def _users(self, operator: str) -> list[torch.fx.Node]:
+        nodes = self._lowered.exported_program().graph.nodes
+        return [node for node in nodes if str(node.target) == operator.replace("::", ".")]
+
+    def _emitters(self, instruction: int, operator: str) -> list[torch.fx.Node]:
+        """An operator's instructions are in the order of its nodes, unless some come from a subgraph."""
+        chain = self._lowered.executorch_program.execution_plan[0].chains[0]
+        kernels = [getattr(step.instr_args, "op_index", None) for step in chain.instructions]
+        places = [place for place, kernel in enumerate(kernels) if kernel == kernels[instruction]]
+        users = self._users(operator)
+        return [users[places.index(instruction)]] if len(users) == len(places) else []
 
 
 def _lowering_failure(error: Exception) -> Unsupported:

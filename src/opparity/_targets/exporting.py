@@ -194,7 +194,9 @@ class Exporter(Target):
             lines,
         ]
         standard = ("import copy", "import dataclasses", "from collections.abc import Mapping")
-        return Script("\n".join(parts), (*standard, *imports))
+        body = "\n".join(parts)
+        defined = re.findall(r"^(?:def |class )?(\w+)(?: = |\()", body, re.MULTILINE)
+        return Script(body, (*standard, *imports), names=("traced", *defined))
 
 
 class Runtime(Exporter):
