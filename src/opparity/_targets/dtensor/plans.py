@@ -60,8 +60,7 @@ def copy_buffer_back(tensor: torch.Tensor, own: torch.Tensor | None) -> None:
 
 def from_holders(own: Any) -> Any:
     """The value that the ranks agree on. Those that have None, such as early pipeline stages, have no say."""
-    plain = map_leaves(lambda leaf: leaf.detach().cpu() if torch.is_tensor(leaf) else leaf, own)
-    held = [value for value in from_all_ranks(plain) if value is not None]
+    held = [value for value in from_all_ranks(own) if value is not None]
     for copies in zip(*map(tensors_in, held), strict=True):
         assert_agreement(copies)
     return held[0] if held else None

@@ -21,7 +21,9 @@ def as_exception(error: RankError, planned: bool) -> Exception:
     """A plan that mixes plain tensors with DTensors is at fault itself."""
     kind, message, _ = error.raised
     line = next(iter(message.strip().splitlines()), "")
-    operators = re.findall(r"\b(\w+\.\w+)\.\w+(?=[(: ])", message.rpartition("Sharding propagation failed")[2] + message)
+    operators = re.findall(
+        r"\b(\w+\.\w+)\.\w+(?=[(: ])", message.rpartition("Sharding propagation failed")[2] + message
+    )
     for pattern, reason in _REASONS.items():
         if re.search(pattern, message) and not (planned and pattern == _MIXED):
             return Unsupported(reason.format(op=operators[0] if operators else "an operator", line=line[:100]))

@@ -106,7 +106,7 @@ def _needed(source: str, unreached: Iterable[str]) -> dict[str, str]:
 @functools.cache
 def _functions() -> dict[str, Any]:
     own = [f for module in (spmd, plans) for f in vars(module).values() if inspect.isfunction(f)]
-    shared = [function for function in own if function.__module__ in (spmd.__name__, plans.__name__)]
+    shared: list[Any] = [function for function in own if function.__module__ in (spmd.__name__, plans.__name__)]
     return {function.__name__: function for function in (*shared, start_ranks, watch_ranks)}
 
 

@@ -73,9 +73,9 @@ def to_dtensor(
             local = local[(slice(None),) * dim + (slice(start, start + step),)]
     dense = torch.empty_like(tensor, device="meta")
     local = local.clone(memory_format=torch.contiguous_format if dense.is_contiguous() else torch.preserve_format)
-    leaf = DTensor.from_local(local, mesh, placements, shape=dense.shape, stride=dense.stride()).detach()
+    leaf: Any = DTensor.from_local(local, mesh, placements, shape=dense.shape, stride=dense.stride()).detach()
     if isinstance(tensor, torch.nn.Parameter):
-        leaf = torch.nn.Parameter(leaf, requires_grad=False)  # type: ignore[assignment]
+        leaf = torch.nn.Parameter(leaf, requires_grad=False)
     if tensor.requires_grad:
         leaf.requires_grad_().register_post_accumulate_grad_hook(lambda t: setattr(tensor, "grad", gather(t.grad)))
     return leaf
@@ -128,7 +128,9 @@ def to_agreed_whole(value: Any) -> Any:
 
 def from_all_ranks(value: Any) -> list[Any]:
     copies: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(copies, value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value)
+    # Copying waits for a collective that may still be writing to the tensor. Pickling does not.
+    own = map_leaves(lambda leaf: leaf.detach().to("cpu", copy=True) if torch.is_tensor(leaf) else leaf, value)
+    dist.all_gather_object(copies, own)
     return copies
 
 
