@@ -165,7 +165,9 @@ class Campaign:
         shared, failure = self._shared, cause.failure
         key: tuple[object, ...] = (source.name if source.is_catalog_op else source, *cause.key)
         if programs.is_generated(failure.case) and cause.trigger.key:
-            key = (failure.mismatch.check is Check.GRADIENT, failure.mismatch.symptom, *cause.trigger.key)
+            # Whether a wrong write shows in an input or in an output depends on what the program returns.
+            symptom = failure.mismatch.symptom.replace("input", "output")
+            key = (failure.mismatch.check is Check.GRADIENT, symptom, *cause.trigger.key)
         shared.ledger.enter(key, cause, findings, lambda: finding_for(cause, source, shared.bench, lane, shared.folder))
 
     def _explainer(self, lane: Lane) -> Explainer:
