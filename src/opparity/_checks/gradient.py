@@ -77,7 +77,7 @@ def _by_differences(trial: Trial, slots: list[Slot]) -> Mismatch | None:
     if any(_finer_than_a_step(values) for values in trial.reference.values.values()):
         return None
     oracle = judge.oracle
-    if not oracle.has_derivative or oracle.audit.ties or (trial.random and oracle.weakness):
+    if not oracle.has_derivative or oracle.audit.kinks or (trial.random and oracle.weakness):
         trial.notes.append(
             "finite differences do not apply to some cases, whose gradient was only compared with float64"
         )

@@ -16,14 +16,20 @@ class Audit:
         """Why no mismatch can be blamed on the subject."""
         self.ties = False
         """Whether an operator picked among tied elements, so that the gradient may go to any of them."""
+        self.kinks = False
+        """Whether a maximum or the like met a tie, where both one-sided slopes can differ from the gradient."""
+        self.factorises = False
         self.squares_out_of_range = False
         """Whether a fused operator that may square its arguments would leave the range by doing so."""
 
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
-        if meaning.unordered:
-            values = arguments["self"]
-            self.ties |= values.unique().numel() < values.numel()
+        self.factorises |= meaning.dense and "fft" not in meaning.name
+        if meaning.unordered or meaning.selects:
+            values = leaves(arguments, torch.Tensor)[0]
+            tied = not values.is_complex() and values.unique().numel() < values.numel()
+            self.kinks |= tied
+            self.ties |= tied and meaning.unordered
         if meaning.fused and node.drawn is None:
             self._accumulating(node, arguments)
         return arguments
@@ -33,6 +39,7 @@ class Audit:
         data = {name: value for name, value in arguments.items() if "mask" not in name and name != "attn_bias"}
         sizes = [tensor.abs() for tensor in leaves(data, torch.Tensor) if inexact(tensor.dtype) and tensor.numel()]
         multiplies_by_zero = meaning.kind == "convolution" or meaning.dense or meaning.resampling
+        multiplies_by_zero |= arguments.get("alpha") == 0
         if (multiplies_by_zero or "attention" in meaning.name) and not all(size.isfinite().all() for size in sizes):
             self.doubt = "where a non-finite input spreads to depends on the algorithm"
         dtype = next(ref.dtype for ref in node.results if ref and inexact(ref.dtype))

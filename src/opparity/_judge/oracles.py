@@ -35,6 +35,10 @@ class Oracle(Protocol):
     def rerun(self, style: Style) -> Values:
         """Raises `Diverged` when the perturbation changes the course of the run."""
 
+    @property
+    def unrecorded(self) -> Values:
+        """The values of a plain float64 run, where that can be had and is sure to stay in float64."""
+
     def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
         """Some of the values, with `step` added to one input."""
 
@@ -58,6 +62,7 @@ class TapeOracle:
         with engines_off():
             seen = recorder.record(staged.run)
         self._tape, self._grants = recorder.tape, grants
+        self._plain = experiment if staged.pure_torch else None
         tensors = {slot: value for slot, value in seen.items() if isinstance(value, torch.Tensor)}
         self._refs = dict(zip(tensors, recorder.finish(list(tensors.values())), strict=True))
         self._numbers = self._python_numbers(seen)
@@ -72,6 +77,14 @@ class TapeOracle:
         audit = Audit()
         Replay(self._tape, Style(), self._grants).run(list(self._refs.values()), audit)
         return audit
+
+    @cached_property
+    def unrecorded(self) -> Values:
+        try:
+            box = BlackBoxOracle(self._plain, self._grants, "") if self._plain else None
+        except Diverged:
+            return {}
+        return box.values if box and box.has_derivative else {}
 
     def rerun(self, style: Style) -> Values:
         return self._run(Replay(self._tape, style, self._grants), style)
@@ -130,6 +143,7 @@ class BlackBoxOracle:
     def __init__(self, experiment: Experiment, grants: Grants, reason: str) -> None:
         self._experiment, self._grants = experiment, grants
         self.audit = Audit()
+        self.unrecorded: Values = {}
         tensors = experiment().tensors.values()
         self._dtype = max((t.dtype for t in tensors if inexact(t.dtype)), key=unit, default=torch.float32)
         self._depth = max((max(tensor.shape, default=1) for tensor in tensors), default=1)

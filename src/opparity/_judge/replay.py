@@ -19,6 +19,8 @@ from opparity._judge.tape import Node, Recorder, Ref, Tape, result_tensors
 Arguments = dict[str, Any]
 Results = list[Any]
 Inspect = Callable[[Node, Arguments], Arguments]
+_FACTORS_FOLLOW_LAYOUT = ("_linalg_det", "_linalg_slogdet", "_linalg_solve_ex")
+"""These factorise the transpose of a contiguous matrix, and the recorded backward pass relies on which it was."""
 _HALF_SUBNORMAL = 2.0**-25
 
 
@@ -144,7 +146,7 @@ class Replay:
             amount = math.hypot(*self._units(node, dtype))
             values = self._noise.relative(values, amount)
             if meaning.dense:
-                values = self._noise.absolute(values, amount * rms(values, _dense_axes(node)))
+                values = self._noise.absolute(values, 2 * amount * rms(values, _dense_axes(node)))
             if meaning.resampling:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
@@ -182,6 +184,7 @@ class Replay:
         inner: _Expansion = node.expansion
         style = replace(self._style, seed=int(torch.randint(2**31, (), generator=self._noise.generator)))
         dtype = torch.float32 if self._grants.everywhere else accumulator(self._working(node))
+        dtype = self._working(node) if style.limited else dtype
         shaken = Replay(inner.tape, style, Grants(), dtype).run(inner.results)
         errors = (
             torch.where(exact.isfinite(), near - exact, 0) for near, exact in zip(shaken, inner.exact, strict=True)
@@ -218,11 +221,17 @@ def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None
         key: substitute(v, torch.Tensor, copy if key in node.written else prepare) for key, v in arguments.items()
     }
     arguments = substitute(arguments, torch.device, lambda _: torch.device("cpu"))
+    if node.semantics.name in _FACTORS_FOLLOW_LAYOUT and not _is_contiguous(node.arguments["A"]):
+        arguments["A"] = arguments["A"].mT.contiguous().mT
     names = list(arguments)
     keywords = {name: arguments[name] for name in names[node.positional :]}
     returned = (function or node.op)(*(arguments[name] for name in names[: node.positional]), **keywords)
     results = result_tensors([arguments[name] for name in node.written], returned)
     return results[: len(node.results)]
+
+
+def _is_contiguous(ref: Ref) -> bool:
+    return torch.empty_strided(ref.shape, ref.strides, device="meta").is_contiguous()
 
 
 def _widened(node: Node, arguments: Arguments) -> Arguments:

@@ -35,6 +35,7 @@ _EXACT = _names(r"""
 _CASTS = _names("_to_copy copy to convert_element_type")
 _NARROW = _names(r"nextafter frexp fractional_max_pool\dd")
 _UNORDERED = _names("sort topk kthvalue (nan)?median mode")
+_EXTREMES = _names(r".*(max|min)(?!_backward).* sort topk kthvalue (nan)?median mode")
 _MATMUL = _names(r".*mm(_.*)? .*mv v?dot .*linear matmul .*attention.* _cdist_forward _euclidean_dist")
 _CONVOLUTION = _names(r".*convolution.* .*conv(_transpose)?\dd.* conv_tbc")
 _DENSE = _names(r"_?fft.* _?linalg_(?!vector_norm|cross).* .*cholesky.* triangular_solve lu_.* geqrf ormqr svd")
@@ -58,6 +59,8 @@ class Semantics:
     pointwise: bool
     unordered: bool
     """May return any of several tied positions."""
+    selects: bool
+    """Picks among the elements of a tensor, so that a tie is a kink."""
     kind: str
     """`matmul`, `convolution`, `rnn` or empty: what lower precision can be granted to."""
     dense: bool
@@ -102,12 +105,13 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
         narrow=bool(_NARROW.fullmatch(name)),
         pointwise=pointwise,
         unordered=bool(_UNORDERED.fullmatch(name)) and not arguments.get("stable"),
+        selects=exact and bool(_EXTREMES.fullmatch(name)) and len(inputs) == 1,
         kind=kind,
         dense=dense,
         resampling=resampling,
         scattering=scattering,
         summing=bool(kind in ("matmul", "convolution") or scattering or _SUMMING.fullmatch(name))
-        and "attention" not in name,
+        and not re.search("attention|dist", name),
         depth=depth,
     )
 
