@@ -110,7 +110,7 @@ class Sampled(Trace):
                 results.append(owner)
         for value, spec in self.inputs.items():
             if _among(self.samples[value], written):
-                self.inputs[value] = replace(spec, domain=replace(spec.domain, written=True, grad=False))
+                self.inputs[value] = replace(spec, domain=replace(spec.domain, written=True))
         return self.returning(*dict.fromkeys(results))
 
     def _is_data(self, value: Value) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import HUGE, Case, Drawn, Opaque, Record, Tensor, Var, dtype_name
+from opparity._cases.case import HUGE, Case, Drawn, Opaque, Record, Tensor, Var, dtype_name, leaves
 from opparity._cases.layouts import overlaps
 from opparity._cases.material import Material, poison
 from opparity._cases.values import period_of
@@ -35,13 +35,21 @@ def call(function: str, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Lea
     for key, value in kwargs.items():
         text = argument(value, leaf)
         parts.append(f"{key}={text}" if key.isidentifier() else f"**{{{key!r}: {text}}}")
-    if function == "[]":
-        return f"{parts[0]}[{parts[1]}]"
+    if function in ("[]", ".__getitem__"):
+        return f"{parts[0]}[{_index(args[1], parts[1])}]"
     return (
         f"{parts[0]}{function}({', '.join(parts[1:])})"
         if function.startswith(".")
         else f"{function}({', '.join(parts)})"
     )
+
+
+def _index(index: Any, written: str) -> str:
+    """With slices as people write them. `written` is the index as an ordinary argument."""
+    for piece in leaves(index, slice):
+        bounds = ["" if bound is None else str(bound) for bound in (piece.start, piece.stop, piece.step)]
+        written = written.replace(literal(piece), ":".join(bounds if bounds[2] else bounds[:2]))
+    return written[1:-1] if type(index) is tuple and index else written
 
 
 def statements(case: Case, own: Callable[..., str], other: Callable[..., str], leaf: Leaf) -> Iterator[str]:
@@ -63,8 +71,17 @@ def statements(case: Case, own: Callable[..., str], other: Callable[..., str], l
             else other(step.op, step.args, step.kwargs, variable)
         )
         values.append(f"t{number}")
-        yield f"t{number} = {written}"
-    yield f"return {', '.join(values[var.index] for var in case.program.returns)}"
+        if step.op == "Tensor.__setitem__" and not _is_read(case, len(values) - 1):
+            target, value = call("[]", step.args[:2], {}, variable), argument(step.args[2], variable)
+            yield f"{target} = {value}"
+            continue
+        yield f"t{number} = {written}" if _is_read(case, len(values) - 1) else written
+    yield f"return {', '.join(values[var.index] for var in case.program.returns) or '()'}"
+
+
+def _is_read(case: Case, index: int) -> bool:
+    assert case.program is not None
+    return Var(index) in leaves([case.program.returns, [(s.args, s.kwargs) for s in case.program.steps]], Var)
 
 
 def summary(case: Case) -> str:
@@ -79,6 +96,7 @@ def summary(case: Case) -> str:
 
     made = case.construction
     head = call(case.op, made.args, made.kwargs, leaf) + ".eval()" * (not made.training) if made else case.op
+    head = "weights" if made and case.program else head
     lines = statements(case, lambda *rest: named(head, *rest), named, leaf)
     text = "; ".join(lines).removeprefix("return ")
     tensors = ", ".join(f"{name}: {dtype_name(t.dtype)}{list(t.shape)}" for name, t in case.arguments.items())

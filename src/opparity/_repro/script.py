@@ -128,17 +128,16 @@ class _Writer:
         yield f"    tensor.requires_grad_(name in {taking!r})"
 
     def _leaf(self, names: Iterator[str]) -> Leaf:
-        case = self._case
-
         def leaf(value: Tensor | Opaque) -> str:
-            if isinstance(value, Opaque):
-                return self._expression(self._subject.objects[value.index])
-            name = next(names)
-            if case.producer == "neg" and name == next(iter(case.arguments)):
-                return f"{name}.neg()"
-            return name + ".clone()" * (case.producer == "clone" and value.requires_grad)
+            return self._expression(self._subject.objects[value.index]) if isinstance(value, Opaque) else next(names)
 
         return leaf
+
+    def _producers(self) -> Iterator[str]:
+        case = self._case
+        for position, (name, tensor) in enumerate(case.arguments.items()):
+            if position == 0 if case.producer == "neg" else case.producer and tensor.requires_grad:
+                yield f"{name} = {name}.{case.producer}()"
 
     def _function(self) -> str:
         case, op = self._case, self._subject.op
@@ -159,7 +158,7 @@ class _Writer:
             function = f"({self._expression(entry.fn)})" if entry and entry.fn else rendering.spelling(name)
             return through(function, entry and entry.through, *rest)
 
-        lines = list(rendering.statements(case, own, other, self._leaf(iter(case.arguments))))
+        lines = [*self._producers(), *rendering.statements(case, own, other, self._leaf(iter(case.arguments)))]
         mode = case.backward.mode if case.backward else "plain"
         if mode in ("checkpoint", "reentrant"):
             self.imports.append("from torch.utils.checkpoint import checkpoint")

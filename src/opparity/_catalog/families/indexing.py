@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opparity._cases.case import Domain, Tensor, leaves, substitute
+from opparity._cases.case import Case, Domain, Tensor, leaves, substitute
 from opparity._cases.draw import Arguments, Draw, call
 from opparity._catalog.op import declare, op
 
@@ -278,8 +278,13 @@ def _triangle(d: Draw) -> Arguments:
     return call(d.tensor(d.shape((2, 3, 4))), diagonal=d.maybe(*_OFFSETS))
 
 
-declare("triu", _triangle, numpy=lambda x, diagonal=0: np.triu(x, diagonal))
-declare("tril", _triangle, numpy=lambda x, diagonal=0: np.tril(x, diagonal))
+def _overruns(case: Case) -> bool:
+    """Given a batch, the kernel takes `out` for contiguous and writes past its end."""
+    return case.form == "out" and case.out_layout != "contiguous" and case.tensors["x"].ndim > 2
+
+
+declare("triu", _triangle, fatal=_overruns, numpy=lambda x, diagonal=0: np.triu(x, diagonal))
+declare("tril", _triangle, fatal=_overruns, numpy=lambda x, diagonal=0: np.tril(x, diagonal))
 
 
 @op("diag", numpy=lambda x, diagonal=0: np.diag(x, diagonal))

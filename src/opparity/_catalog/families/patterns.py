@@ -14,7 +14,7 @@ from opparity._catalog.tracing import F, T, Trace, Value, declare_composite
 Pattern = Callable[[Draw, Trace], Value | tuple[Value, ...]]
 
 _MILD = Domain(mild=True)
-_WRITTEN = Domain(mild=True, written=True, grad=False)
+_WRITTEN = Domain(mild=True, written=True)
 _WEIGHT = between(-1, 1, mild=True)
 _NUMBERS = (*FLOATS, *INTEGERS[:3])
 
