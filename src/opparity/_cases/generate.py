@@ -214,7 +214,8 @@ class Generator:
                 written = tensor.domain.written or (case.form == "inplace" and name == "x")
                 overlap = not (written or tensor.domain.structure)
                 case = case.with_tensor(name, case.tensors[name].laid_out(_layout(chooser, name, tensor, overlap)))
-        if case.form == "out":
+        # Tracers decline a strided `out`, and a declined call costs its batch a split.
+        if case.form == "out" and not space.producers:
             options = [name for name in layouts.NAMES if name not in layouts.OVERLAPPING]
             case = replace(case, out_layout=options[chooser.pick("layout:out", [1] * len(options))])
         return case

@@ -170,7 +170,16 @@ def integers(recipe: str, dice: Dice, low: int, high: int) -> torch.Tensor:
 
 
 def booleans(recipe: str, dice: Dice) -> torch.Tensor:
-    share = {"constant": 1, "huge": 1, "zeros": 0, "tiny": 0, "positive": 0.95, "large": 0.95, "small": 0.05}
+    share = {
+        "constant": 1,
+        "huge": 1,
+        "zeros": 0,
+        "tiny": 0,
+        "positive": 0.95,
+        "large": 0.95,
+        "offset": 0.95,
+        "small": 0.05,
+    }
     values = dice.uniform() < share.get(recipe, 0.5)
     if recipe == "masked" and values.ndim:
         values.view(-1, values.size(-1))[0] = False

@@ -30,7 +30,10 @@ class Call(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         if self.mode in ("checkpoint", "reentrant"):
-            return torch.utils.checkpoint.checkpoint(self.direct, *tensors, use_reentrant=self.mode == "reentrant")
+            # Stopping early raises through the subject, which a catch-all in it would swallow.
+            return torch.utils.checkpoint.checkpoint(
+                self.direct, *tensors, use_reentrant=self.mode == "reentrant", early_stop=False
+            )
         return self.direct(*tensors)
 
     def direct(self, *tensors: torch.Tensor) -> Any:

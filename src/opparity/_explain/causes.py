@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from opparity._cases.values import extreme, values_of
 from opparity._checks.outcome import Failure
 from opparity._core.errors import UsageError, summary
-from opparity._core.vocabulary import Severity, rank
+from opparity._core.vocabulary import Check, Severity, rank
 from opparity._explain import company, edits, programs
 from opparity._explain.ablate import trigger_of
 from opparity._explain.conditions import Condition, Trigger
@@ -14,7 +14,6 @@ from opparity._explain.lab import Budget, Evaluate, Lab
 from opparity._explain.shrink import Replay, Shrinker, complexity
 
 _SHRINKS_OF_A_KIND = 4
-_MOST_SIDE_EFFECTS = 32
 _CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=3, cases=3)
 
 
@@ -50,39 +49,38 @@ class Explainer:
     def causes(self, failures: Sequence[Failure]) -> list[Cause]:
         causes: dict[tuple[object, ...], Cause] = {}
         kinds = dict.fromkeys(failure.mismatch.kind for failure in failures)
-        for kind in sorted(kinds, key=lambda kind: kind[1] != "output value"):
+        for kind in sorted(kinds, key=lambda kind: (kind[1] != "output value", kind[1] != "gradient value")):
             pending = sorted((f for f in failures if f.mismatch.kind == kind), key=_priority)
-            pending = self._not_side_effects(pending, list(causes.values()))
+            alike: list[Cause] = []
             for attempt in range(_SHRINKS_OF_A_KIND + 2 * (self.budget.width == 1)):
                 if not pending or (attempt and kind[1] == "timeout"):
                     break
                 found = self._explain_or_keep(pending[0])
-                cause = causes.setdefault(found.key, found)
+                cause = self._root(found, list(causes.values())) or causes.setdefault(found.key, found)
+                alike.append(cause)
                 covered = [index == 0 or found.trigger.covers(f.case) for index, f in enumerate(pending)]
                 cause.members += [failure for failure, mine in zip(pending, covered, strict=True) if mine]
                 pending = [failure for failure, mine in zip(pending, covered, strict=True) if not mine]
             # What the budget leaves unexplained goes with the cause whose trigger it comes closest to.
-            alike = [cause for cause in causes.values() if cause.failure.mismatch.kind == kind]
             for failure in pending:
-                min(alike, key=lambda c: sum(not x.holds(failure.case) for x in c.trigger.conditions)).members.append(
-                    failure
-                )
+                misses = [sum(not c.holds(failure.case) for c in cause.trigger.conditions) for cause in alike]
+                alike[misses.index(min(misses))].members.append(failure)
         return sorted(causes.values(), key=lambda cause: -rank(cause.severity))
 
-    def _not_side_effects(self, failures: list[Failure], causes: Sequence[Cause]) -> list[Failure]:
-        """A wrong output can be right by luck and show in the gradient. With new values it shows as what it is."""
-        known = [c for c in causes if c.failure.mismatch.symptom == "output value" and c.trigger.conditions]
-        suspects = [(f, c) for f in failures if (c := next((c for c in known if c.trigger.covers(f.case)), None))]
-        if not 0 < len(suspects) <= _MOST_SIDE_EFFECTS or failures[0].mismatch.symptom in ("crash", "timeout"):
-            return failures
-        explained = set()
-        for (failure, cause), outcome in zip(
-            suspects, self.evaluate([edits.redrawn(f.case) for f, _ in suspects]), strict=True
-        ):
-            if outcome.failure and outcome.failure.mismatch.kind == cause.failure.mismatch.kind:
-                cause.members.append(failure)
-                explained.add(id(failure))
-        return [failure for failure in failures if id(failure) not in explained]
+    def _root(self, found: Cause, causes: Sequence[Cause]) -> Cause | None:
+        """The known cause that this is another face of."""
+        case, mismatch = found.failure.case, found.failure.mismatch
+        if mismatch.symptom in ("crash", "timeout", "output value") or case.huge:
+            return None
+        for cause in (cause for cause in causes if cause.trigger.key and cause.trigger.covers(case)):
+            earlier = cause.failure.mismatch
+            if earlier.check is mismatch.check is Check.GRADIENT and set(cause.trigger.key) <= set(found.trigger.key):
+                return cause
+            # A wrong output can be right by luck and show in the gradient. With new values it shows as what it is.
+            again = self.evaluate([edits.redrawn(case)])[0].failure if earlier.symptom == "output value" else None
+            if again and again.mismatch.kind == earlier.kind:
+                return cause
+        return None
 
     def _explain_or_keep(self, failure: Failure) -> Cause:
         """A fault of ours in shrinking must not lose the finding."""

@@ -57,7 +57,7 @@ class Shrinker:
             self.best = programs.reduced(self._lab, self.best)
             self._lab.extend(budget.signatures // 2, budget.cases)
         if self._replay and self.best.case.choices and self.best.case.invalid is None:
-            self._until_stuck(self._simplest_decisions, self._smaller_decisions, self._commoner_decisions)
+            self._until_stuck(self._simplest_decisions, self._commoner_decisions, self._smaller_decisions)
         self._until_stuck(self._plainer, self._smaller_shapes)
         self._simpler_values()
         return self.best
@@ -245,7 +245,7 @@ class Shrinker:
         }
         redrawn = [
             with_recipes(fresh, {n: Drawn(d.recipe, d.seed + k) for n, d in free.items()})
-            for k in range(4 * bool(free and self._replay))
+            for k in range(2 * bool(free and self._replay))
         ]
         return [
             carried(lambda t: t.shape),

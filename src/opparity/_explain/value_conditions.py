@@ -58,9 +58,12 @@ def value_conditions(lab: Lab, case: Case) -> list[Condition]:
             continue
         for feature in _features(spec):
             if feature.present(_numbers(spec)).any() and _cured(lab, case, name, feature.treat):
-                text = feature.text.format(name)
-                text += _threshold(lab, case, name, feature.key == "large") if feature.key in ("large", "small") else ""
-                conditions.append(Condition(text, f"{feature.key} {name}", _has(name, feature)))
+                # A large quotient is one cause, whichever operand makes it large.
+                text, by_size = feature.text.format(name), feature.key in ("large", "small")
+                text += _threshold(lab, case, name, feature.key == "large") if by_size else ""
+                conditions.append(
+                    Condition(text, feature.key if by_size else f"{feature.key} {name}", _has(name, feature))
+                )
                 break
     if conditions:
         return conditions

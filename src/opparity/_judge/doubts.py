@@ -19,11 +19,13 @@ class Audit:
         self.kinks = False
         """Whether a maximum or the like met a tie, where both one-sided slopes can differ from the gradient."""
         self.factorises = False
+        self.depth = 1.0
         self.squares_out_of_range = False
         """Whether a fused operator that may square its arguments would leave the range by doing so."""
 
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
+        self.depth = max(self.depth, meaning.depth)
         self.factorises |= meaning.dense and "fft" not in meaning.name
         if meaning.unordered or meaning.selects:
             values = leaves(arguments, torch.Tensor)[0]

@@ -1,12 +1,12 @@
 """How far rounding alone can move each element, measured by rerunning the oracle with jitter."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
 
 from opparity._judge.memory import Diverged
-from opparity._judge.noise import Style
+from opparity._judge.noise import Style, all_finite
 from opparity._judge.observation import Slot
 from opparity._judge.oracles import Oracle, Values
 from opparity._judge.precision import inexact
@@ -20,8 +20,10 @@ _LOUD = 10
 class Envelope:
     """Each estimate is made on first use. An element that jitter leaves open has an infinite envelope."""
 
-    def __init__(self, oracle: Oracle, seed: int) -> None:
+    def __init__(self, oracle: Oracle, slots: Sequence[Slot], seed: int) -> None:
+        """Only the work behind `slots` is rerun, so a forward envelope does not pay for the backward pass."""
         self._oracle, self._seed = oracle, seed
+        self._exact = {slot: oracle.values[slot] for slot in slots}
         self.diverged = False
         """Whether jitter alone changed the course of some rerun."""
 
@@ -30,22 +32,20 @@ class Envelope:
         return self._spread(self._style(n, rounded=n % 2 == 1) for n in range(_FIRST_RERUNS))
 
     @cached_property
+    def rough(self) -> Values:
+        """With a glance inside fused operators. Enough to convict a result that is far outside it."""
+        inner = self._spread(self._style(400 + n, inside=True) for n in range(2))
+        return {slot: torch.maximum(first, inner[slot]) for slot, first in self.first.items()}
+
+    @cached_property
     def full(self) -> Values:
         """With more reruns, the insides of fused operators, and jumps that lie just out of reach."""
         more = self._spread(self._style(100 + n, rounded=n % 2 == 1) for n in range(_MORE_RERUNS))
         inner = self._spread(self._style(200 + n, inside=True) for n in range(_INNER_RERUNS))
         jumps = self._jumps()
-        total = _FIRST_RERUNS + _MORE_RERUNS
-        return {
-            slot: torch.maximum(
-                torch.hypot(
-                    self.first[slot] * (_FIRST_RERUNS / total) ** 0.5, more[slot] * (_MORE_RERUNS / total) ** 0.5
-                ),
-                inner[slot],
-            )
-            + jumps[slot] * 1.5 / WIDTH
-            for slot in self.first
-        }
+        share = _FIRST_RERUNS / (_FIRST_RERUNS + _MORE_RERUNS)
+        pooled = {s: torch.hypot(first * share**0.5, more[s] * (1 - share) ** 0.5) for s, first in self.first.items()}
+        return {slot: torch.maximum(pooled[slot], inner[slot]) + jumps[slot] * 1.5 / WIDTH for slot in pooled}
 
     @cached_property
     def range_error(self) -> Values:
@@ -80,12 +80,12 @@ class Envelope:
         return jumps
 
     def _zeros(self) -> Values:
-        return {slot: torch.zeros(value.shape, dtype=torch.float64) for slot, value in self._oracle.values.items()}
+        return {slot: torch.zeros(value.shape, dtype=torch.float64) for slot, value in self._exact.items()}
 
     def _errors(self, style: Style) -> dict[Slot, torch.Tensor] | None:
-        exact = self._oracle.values
+        exact = self._exact
         try:
-            values = self._oracle.rerun(style)
+            values = self._oracle.rerun(style, list(exact))
         except Diverged:
             values = {}
         if any(slot not in values or values[slot].shape != exact[slot].shape for slot in exact):
@@ -98,5 +98,7 @@ def _error(value: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     if not inexact(exact.dtype):
         return torch.zeros(exact.shape, dtype=torch.float64).masked_fill(value != exact, torch.inf)
     error = value - exact
+    if all_finite(error):
+        return error
     same = (value == exact) | (value.isnan() & exact.isnan())
     return error.masked_fill(~error.isfinite(), torch.inf).masked_fill(same, 0)

@@ -9,6 +9,7 @@ import torch
 from opparity._cases.values import extreme
 from opparity._core.settings import Settings
 from opparity._judge.envelope import WIDTH, Envelope
+from opparity._judge.noise import all_finite
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
 from opparity._judge.oracles import Oracle, oracle_for
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
@@ -21,6 +22,10 @@ _UNDERFLOW_MARGIN = 128
 _OTHER_LIBRARY = 1e-9
 """How closely NumPy and SciPy, which have errors of their own, are expected to agree with PyTorch."""
 _EAGER_SHARE = 0.25
+_BEYOND_DOUBT = 100
+"""A quarter of the elements this many times too far off need no more reruns."""
+_LONG = 256
+"""Below this depth the envelope covers even a sum that drifts."""
 _SMALL = 0.01
 """An error below this share of the output's typical size is `imprecise`."""
 
@@ -63,6 +68,9 @@ class _Comparison:
     def allowed(self, envelope: torch.Tensor) -> torch.Tensor:
         return self.slack + WIDTH * (envelope + _EAGER_SHARE * self.eager_error.nan_to_num(0, 0, 0))
 
+    def eager_exceeds(self, envelope: torch.Tensor) -> bool:
+        return bool((self.eager_error > self.slack + WIDTH * envelope).any())
+
 
 class Judge:
     """Judges the values of one case. The oracle and the envelope are worked out only when a value needs them."""
@@ -79,14 +87,19 @@ class Judge:
         """`eager` is None when it is eager itself that is being judged."""
         self._experiment, self._eager, self._inputs = experiment, eager, inputs
         self._settings, self._grants, self._seed = settings, grants, seed
+        self._envelopes: dict[Slot | str, Envelope] = {}
 
     @cached_property
     def oracle(self) -> Oracle:
         return oracle_for(self._experiment, self._grants)
 
-    @cached_property
-    def envelope(self) -> Envelope:
-        return Envelope(self.oracle, self._seed)
+    def _envelope(self, slot: Slot) -> Envelope:
+        """One for all the values of a kind, except that few inputs are written."""
+        group = slot if slot.kind == "input" else slot.kind
+        if group not in self._envelopes:
+            slots = [other for other in self.oracle.values if group in (other, other.kind)]
+            self._envelopes[group] = Envelope(self.oracle, slots, self._seed)
+        return self._envelopes[group]
 
     @cached_property
     def extreme_inputs(self) -> bool:
@@ -147,30 +160,34 @@ class Judge:
         close = bool((c.error <= c.slack).all())
         if close and not measure:
             return Verdict()
-        allowed = c.allowed(self.envelope.first[slot])
-        if not (c.error <= allowed).all():
-            allowed = c.allowed(self.envelope.full[slot])
+        spread = self._spread(slot, c)
+        allowed = c.allowed(spread)
         wrong = ~(c.error <= allowed)
         if wrong.any():
-            return self._blame(slot, c, wrong, allowed)
+            return self._blame(slot, c, wrong, spread)
         if not close and _swamped(c, allowed):
             return Verdict(doubt=SWAMPED)
-        eager_is_off = measure and bool((c.eager_error > c.slack + WIDTH * self.envelope.first[slot]).any())
-        eager_is_off = eager_is_off and bool((c.eager_error > c.slack + WIDTH * self.envelope.full[slot]).any())
+        eager_is_off = measure and c.eager_exceeds(spread) and c.eager_exceeds(self._envelope(slot).full[slot])
         note = "eager itself is further from float64 than rounding explains" if eager_is_off else None
-        return Verdict(resolution=_resolution(c, allowed, 0.5), note=note)
+        return Verdict(resolution=_resolution(c, allowed, 0.5) if measure else None, note=note)
 
-    def _blame(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> Verdict:
+    def _spread(self, slot: Slot, c: _Comparison) -> torch.Tensor:
+        """The cheapest envelope that settles the matter."""
+        envelope = self._envelope(slot)
+        if (c.error <= c.allowed(envelope.first[slot])).all():
+            return envelope.first[slot]
+        far_outside = c.error > _BEYOND_DOUBT * c.allowed(envelope.rough[slot])
+        return envelope.rough[slot] if far_outside.double().mean() >= 0.25 else envelope.full[slot]
+
+    def _blame(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, spread: torch.Tensor) -> Verdict:
         """Rule out everything that is not the subject's fault."""
-        audit = self.oracle.audit
+        audit, envelope, allowed = self.oracle.audit, self._envelope(slot), c.allowed(spread)
         if doubt := audit.doubt or self._derivative_doubt(slot):
             return Verdict(doubt=doubt)
-        if self.envelope.diverged:
+        if envelope.diverged:
             return Verdict(doubt="rounding decides the course of the computation")
-        eager_is_off = c.eager is None or bool((c.eager_error > c.slack + WIDTH * self.envelope.full[slot]).any())
-        if eager_is_off:
-            out_of_range = (self.envelope.range_error[slot] > c.slack) | audit.squares_out_of_range
-            wrong &= ~out_of_range
+        if c.eager is None or c.eager_exceeds(spread):
+            wrong &= ~((envelope.range_error[slot] > c.slack) | audit.squares_out_of_range)
         if self.extreme_inputs and all(values.isfinite().all() for values in self._inputs.values()):
             # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
             wrong &= ~c.expected.isnan()
@@ -178,7 +195,7 @@ class Judge:
             return Verdict(doubt="the matrix is singular to working precision")
         if not wrong.any():
             return Verdict(doubt="an intermediate overflows or underflows, in eager too")
-        if (c.error <= allowed + 4 * self.envelope.drift[slot])[wrong].all():
+        if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
             return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
         deviation = _deviation(c, wrong, allowed)
         if self._recording_differs(slot, c, wrong, allowed) or (
@@ -224,8 +241,10 @@ def _distance(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, loo
     """With `loose`, one non-finite value is as good as another."""
     if not inexact(dtype):
         return (got != expected).double()
-    largest = torch.finfo(dtype).max
-    distance = (got - expected).abs().nan_to_num(torch.inf, torch.inf)
+    distance = (got - expected).abs()
+    if all_finite(distance):
+        return distance
+    largest, distance = torch.finfo(dtype).max, distance.nan_to_num(torch.inf, torch.inf)
     if not dtype.is_complex:
         overflowed = got.isinf() & expected.isfinite() & (got.sign() == expected.sign())
         distance = torch.where(overflowed, (largest - expected.abs()).clamp(min=0), distance)

@@ -1,10 +1,16 @@
 """The perturbations that stand in for rounding."""
 
+import cmath
+import functools
+import random
 from dataclasses import dataclass
 
 import torch
 
 from opparity._judge.precision import inexact
+
+_WINDOW = 2**17
+_ONE = torch.ones((), dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -25,23 +31,45 @@ class Style:
 
 
 class Noise:
+    """Windows on one table of uniform numbers. Drawing fresh ones would take longer than most operators."""
+
     def __init__(self, style: Style) -> None:
         self.gain = style.gain
-        self.generator = torch.Generator().manual_seed(style.seed)
+        self.random = random.Random(style.seed)
 
     def relative(self, values: torch.Tensor, unit: float) -> torch.Tensor:
         if not (self.gain and unit and inexact(values.dtype)):
             return values
-        return values * self._uniform(values, min(unit, 0.5 / abs(self.gain))).add_(1)
+        return values * torch.add(_ONE, self._uniform(values), alpha=self.gain * min(unit, 0.5 / abs(self.gain)))
 
     def absolute(self, values: torch.Tensor, amount: torch.Tensor | float) -> torch.Tensor:
         if not (self.gain and inexact(values.dtype)):
             return values
-        return values + self._uniform(values, 1) * amount
+        return values.add(self._uniform(values) * amount, alpha=self.gain)
 
-    def _uniform(self, like: torch.Tensor, amount: float) -> torch.Tensor:
-        values = torch.empty(like.shape, dtype=like.dtype).uniform_(-1, 1, generator=self.generator)
-        return values.mul_(amount * self.gain)
+    def permutation(self, length: int) -> torch.Tensor:
+        return torch.randperm(length, generator=torch.Generator().manual_seed(self.random.getrandbits(31)))
+
+    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
+        table, count = _table(like.dtype), like.numel()
+        if count > _WINDOW:
+            return torch.cat([self._uniform(table[:_WINDOW]) for _ in range(count // _WINDOW + 1)])[:count].view(
+                like.shape
+            )
+        start = self.random.randrange(len(table) - _WINDOW)
+        return table[start : start + count].view(like.shape)
+
+
+@functools.cache
+def _table(dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        table = torch.empty(2 * _WINDOW, dtype=dtype, device="cpu")
+        return table.uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+
+
+def all_finite(values: torch.Tensor) -> bool:
+    """In one pass. It may say no for finite values whose sum overflows."""
+    return cmath.isfinite(values.sum().item())
 
 
 def rms(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:

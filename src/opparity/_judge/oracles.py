@@ -32,8 +32,8 @@ class Oracle(Protocol):
     @property
     def audit(self) -> Audit: ...
 
-    def rerun(self, style: Style) -> Values:
-        """Raises `Diverged` when the perturbation changes the course of the run."""
+    def rerun(self, style: Style, slots: Sequence[Slot]) -> Values:
+        """At least these values. Raises `Diverged` when the perturbation changes the course of the run."""
 
     @property
     def unrecorded(self) -> Values:
@@ -67,7 +67,7 @@ class TapeOracle:
         self._refs = dict(zip(tensors, recorder.finish(list(tensors.values())), strict=True))
         self._numbers = self._python_numbers(seen)
         exact = Replay(self._tape, Style(), grants)
-        self.values = self._run(exact, Style())
+        self.values = self._run(exact, Style(), list(self._refs))
         self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
         self.accumulates = any(node.semantics.fused for node in self._tape.nodes)
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
@@ -86,8 +86,8 @@ class TapeOracle:
             return {}
         return box.values if box and box.has_derivative else {}
 
-    def rerun(self, style: Style) -> Values:
-        return self._run(Replay(self._tape, style, self._grants), style)
+    def rerun(self, style: Style, slots: Sequence[Slot]) -> Values:
+        return self._run(Replay(self._tape, style, self._grants), style, [s for s in slots if s in self._refs])
 
     def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
         replay = Replay(self._tape, Style(), self._grants)
@@ -124,8 +124,8 @@ class TapeOracle:
                 numbers[slot] = tensor.to(wide(tensor.dtype))
         return numbers
 
-    def _run(self, replay: Replay, style: Style) -> Values:
-        values = dict(zip(self._refs, replay.run(list(self._refs.values())), strict=True))
+    def _run(self, replay: Replay, style: Style, slots: Sequence[Slot]) -> Values:
+        values = dict(zip(slots, replay.run([self._refs[slot] for slot in slots]), strict=True))
         if self._numbers:
             read = [unit(ref.dtype) for ref in self._tape.items.values()]
             depth = max((node.semantics.depth for node in self._tape.nodes), default=1)
@@ -156,7 +156,7 @@ class BlackBoxOracle:
         self.weakness: str | None = reason if self._widens else f"{reason}, and does not run in float64"
         self.has_derivative = self._widens and self._is_precise
 
-    def rerun(self, style: Style) -> Values:
+    def rerun(self, style: Style, slots: Sequence[Slot] = ()) -> Values:
         noise = Noise(style)
         granted = max(self._grants.everywhere, self._grants.matmul)
         amount = math.hypot(max(unit(self._dtype), granted), unit(accumulator(self._dtype)) * math.sqrt(self._depth))

@@ -11,7 +11,7 @@ import torch
 from opparity import _torch_private as private
 from opparity._cases.case import leaves, substitute
 from opparity._judge.memory import Diverged, Memory
-from opparity._judge.noise import Noise, Style, limit, rms
+from opparity._judge.noise import Noise, Style, all_finite, limit, rms
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
 from opparity._judge.semantics import argument
 from opparity._judge.tape import Node, Recorder, Ref, Tape, result_tensors
@@ -131,7 +131,11 @@ class Replay:
             return self._noise.absolute(values, 2 * rounding) if name == "grid" else values
 
         shaken = {name: substitute(v, torch.Tensor, lambda t, n=name: jitter(n, t)) for name, v in arguments.items()}  # type: ignore[misc]
-        results, plain = self._call(node, shaken), self._call(node, arguments)
+        results = self._call(node, shaken)
+        if node.finite and _are_finite(results):
+            return results
+        plain = self._call(node, arguments)
+        node.finite = _are_finite(plain)
         # An exact argument at the edge of a domain, as in acos(1), gives no licence for NaN.
         return [
             torch.where(near.isfinite() & exact.isfinite(), near, exact) if _is_inexact(exact) else near
@@ -171,7 +175,7 @@ class Replay:
         values, axis = arguments["self"], argument(node.op, arguments, "dim")
         if axis is None or values.ndim == 0 or len(node.results) < 2:
             return self._call(node, arguments)
-        order = torch.randperm(values.size(axis), generator=self._noise.generator)
+        order = self._noise.permutation(values.size(axis))
         picked, positions = self._call(node, arguments | {"self": values.index_select(axis, order)})
         return [picked, order[positions]]
 
@@ -182,7 +186,7 @@ class Replay:
         if not node.expansion:
             return results
         inner: _Expansion = node.expansion
-        style = replace(self._style, seed=int(torch.randint(2**31, (), generator=self._noise.generator)))
+        style = replace(self._style, seed=self._noise.random.getrandbits(31))
         dtype = torch.float32 if self._grants.everywhere else accumulator(self._working(node))
         dtype = self._working(node) if style.limited else dtype
         shaken = Replay(inner.tape, style, Grants(), dtype).run(inner.results)
@@ -284,6 +288,10 @@ def _schedule(tape: Tape, wanted: Sequence[Ref]) -> list[tuple[Node, set[int]]]:
             schedule.append((node, used - live))
             live |= used
     return schedule[::-1]
+
+
+def _are_finite(results: Results) -> bool:
+    return all(all_finite(values) for values in results if _is_inexact(values))
 
 
 def _is_inexact(values: torch.Tensor | None) -> bool:

@@ -52,6 +52,8 @@ class Node:
     """What a pointwise operator converts its operands to."""
     drawn: list[torch.Tensor] | None = None
     """The results of a random operator, which every replay reuses."""
+    finite: bool = False
+    """Set once a replay has seen that the operator gives only finite results without jitter."""
     expansion: Any = None
     """Filled in by the first replay that looks inside a fused operator."""
 

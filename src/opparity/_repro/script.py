@@ -162,10 +162,9 @@ class _Writer:
         mode = case.backward.mode if case.backward else "plain"
         if mode in ("checkpoint", "reentrant"):
             self.imports.append("from torch.utils.checkpoint import checkpoint")
+            options = [f"use_reentrant={mode == 'reentrant'}", "early_stop=False"]
             lines = [f"def direct({self._inputs}):", *(f"    {line}" for line in lines), ""]
-            lines.append(
-                f"return checkpoint({', '.join(['direct', *case.arguments])}, use_reentrant={mode == 'reentrant'})"
-            )
+            lines.append(f"return checkpoint({', '.join(['direct', *case.arguments, *options])})")
         return "\n".join([f"def fn({self._inputs}):", *(f"    {line}".rstrip() for line in lines)])
 
     def _main(self) -> Iterator[str]:

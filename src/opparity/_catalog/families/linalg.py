@@ -163,7 +163,13 @@ def _solution(lstsq: Function, *args: torch.Tensor, **keywords: Any) -> Any:
     return lstsq(*args, **keywords)[0]
 
 
-@op("linalg.lstsq", dtypes=INEXACT, through=_solution, numpy=lambda a, b, driver=None: np.linalg.pinv(a) @ b)
+@op(
+    "linalg.lstsq",
+    fatal=lambda case: case.tensors["y"].numel == 0,
+    dtypes=INEXACT,
+    through=_solution,
+    numpy=lambda a, b, driver=None: np.linalg.pinv(a) @ b,
+)
 def _lstsq(d: Draw) -> Arguments:
     matrix = _rectangle(d, _INVERTIBLE, least=1)
     right = d.tensor((*matrix.shape[:-1], d.size(1, 257)), _MILD)

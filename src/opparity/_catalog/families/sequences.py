@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import Domain, Tensor
+from opparity._cases.case import Case, Domain, Tensor
 from opparity._cases.draw import OMIT, Arguments, Draw, call
 from opparity._catalog.stateful import module, module_op
 
@@ -45,9 +45,14 @@ def _cell(kind: str, d: Draw) -> Both:
     return made, call(d.tensor((*batch, inputs)), hx=d.maybe((start, cell) if kind == "LSTM" else start))
 
 
+def _ranks_differ(case: Case) -> bool:
+    """An unbatched input with a batched state gets past the cells' own checks."""
+    return len({tensor.ndim for tensor in case.arguments.values()}) > 1
+
+
 for _kind in ("RNN", "LSTM", "GRU"):
     module(f"nn.{_kind}", functools.partial(_recurrent, _kind), modes=True)
-    module(f"nn.{_kind}Cell", functools.partial(_cell, _kind))
+    module(f"nn.{_kind}Cell", functools.partial(_cell, _kind), fatal=_ranks_differ)
 
 
 def _causal(d: Draw, queries: int, keys: int) -> Tensor:
