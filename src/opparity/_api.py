@@ -12,6 +12,7 @@ from opparity._cases.case import leaves
 from opparity._catalog import lookup
 from opparity._checks import subject as subjects
 from opparity._checks.subject import Subject
+from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._core.settings import Keywords, Settings, settings_from
 from opparity._engine import plan, schedule
@@ -20,6 +21,7 @@ from opparity._engine.campaign import Shared
 from opparity._engine.findings import ReproFolder
 from opparity._engine.lanes import LocalLane
 from opparity._engine.sources import Source
+from opparity._locate import harvesting, locating
 
 Function = Callable[..., Any]
 
@@ -39,8 +41,7 @@ def check(
     random state come back untouched.
     """
     if settings.get("device") is None:
-        tensors = [*leaves((inputs, kwargs), torch.Tensor), *subjects.state_of(subject).values()]
-        settings["device"] = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
+        settings["device"] = _device_of(subject, inputs, kwargs)
     chosen = settings_from(settings, checks=checks)
     return _run(subjects.for_inputs(subject, inputs, {} if kwargs is None else kwargs, reference, chosen.seed), chosen)
 
@@ -82,6 +83,63 @@ def assert_parity(
     if not result.ok:
         raise AssertionError(f"\n{result}")
     return result
+
+
+def locate(
+    model: Function,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    **settings: Unpack[Keywords],
+) -> Result:
+    """Judge a model on the target, and name every operator at fault with its module, line and direction.
+
+    Each operator is also judged on its own, fed the reference's inputs. `backward` covers the backward pass.
+    """
+    if settings.get("device") is None:
+        settings["device"] = _device_of(model, inputs, kwargs)
+    chosen = settings_from(settings)
+    subject = subjects.for_inputs(model, inputs, {} if kwargs is None else kwargs, None, chosen.seed)
+    with _in_this_process(chosen) as (bench, lane):
+        return locating.locate(Source(live=subject), bench, lane, ReproFolder(), bool(backward))
+
+
+class Harvest:
+    """The distinct calls that were made under `harvest()`."""
+
+    def __init__(self, collector: harvesting.Collector) -> None:
+        self._collector = collector
+
+    def __len__(self) -> int:
+        return len(self._collector.calls)
+
+    def check(self, **settings: Unpack[Keywords]) -> Result:
+        """Check each call on the target, with its shapes, strides and dtypes."""
+        if self._collector.active:
+            raise UsageError("The calls are still being collected. Check them after the `with` block.")
+        with _in_this_process(settings_from(settings)) as (bench, lane):
+            return harvesting.check(self._collector.calls, bench, lane, ReproFolder())
+
+
+@contextlib.contextmanager
+def harvest() -> Iterator[Harvest]:
+    """Collect the distinct calls that a block makes, to see afterwards whether a backend is safe for them."""
+    collector = harvesting.Collector()
+    with collector.collecting():
+        yield Harvest(collector)
+
+
+def _device_of(subject: Function, inputs: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
+    tensors = [*leaves((inputs, kwargs), torch.Tensor), *subjects.state_of(subject).values()]
+    return next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
+
+
+@contextlib.contextmanager
+def _in_this_process(settings: Settings) -> Iterator[tuple[Bench, LocalLane]]:
+    with _random_state_kept(settings.device), _on_the_cpu():
+        bench = Bench(settings)
+        with contextlib.closing(LocalLane(bench)) as lane:
+            yield bench, lane
 
 
 def _run(subject: Subject, settings: Settings) -> Result:

@@ -74,6 +74,82 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+"""The code of the frame whose `self` is a running module."""
+BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and sequence number of the autograd node that is being evaluated."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def next_sequence_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_faking() -> bool:
+    """Whether operators only propagate shapes, as they do inside compilers."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the operator is defined only in terms of others, for dense tensors."""
+    name, has = op.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    own = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1", "CompositeExplicitAutograd")
+    known = torch._C._dispatch_has_kernel(name)
+    return known and has(name, "CompositeImplicitAutograd") and not any(has(name, key) for key in own)
+
+
+def call_composite(op: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Runs eager's own definition, where `decompose` would prefer one written for compilers."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def profiler_range(name: str) -> Any:
+    """Like `record_function`, without a call of an operator."""
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
+def never_compiled(function: Any, callees: bool = True) -> Any:
+    """Keeps Dynamo out of a function, without importing Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+    return function
+
+
+def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.ExitStack:
+    """Until the result is closed, autograd.Functions run inside `with around(name, is_backward)`."""
+    # `Function.apply` looks this base up on every call, so an `apply` that was bound earlier is caught too.
+    base, node = torch.autograd.function._SingleLevelFunction, torch.autograd.function.BackwardCFunction
+
+    def forward(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        with around(cls.__name__, False):
+            return super(base, cls).apply(*args, **kwargs)
+
+    def backward(self: Any, original: Callable[..., Any], *args: Any) -> Any:
+        with around(type(self).__name__, True):
+            return original(self, *args)
+
+    undo = contextlib.ExitStack()
+    setattr(base, "apply", classmethod(never_compiled(forward, callees=False)))  # noqa: B010 (mypy refuses `=`)
+    undo.callback(delattr, base, "apply")
+    for name in {"apply", "apply_boxed"} & set(vars(node)):
+        undo.callback(setattr, node, name, original := vars(node)[name])
+        setattr(node, name, functools.partialmethod(never_compiled(backward, callees=False), original))
+    return undo
+
+
 def compile_backends() -> list[str]:
     return torch.compiler.list_backends(exclude_tags=())
 
@@ -141,6 +217,11 @@ def op_infos() -> list[Any]:
     finally:
         torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
     return op_db
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Goes up with every write to the tensor or to a view of it, unless it was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from opparity._cli import check, listing
+from opparity._cli import check, listing, locate, profile
 from opparity._core.errors import UsageError
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(check.check)
+app.command()(locate.locate)
+app.command()(profile.profile)
 app.command()(listing.ops)
 app.command()(listing.targets)
 

@@ -28,10 +28,21 @@ class Finding:
     """The smallest failing call, for reading."""
     cases: int
     """How many failing cases are put down to this cause."""
+    module: str | None = None
+    """From `locate`, the module that makes the call, as in `named_modules()`."""
+    source: str | None = None
+    """From `locate`, the line that makes the call, as `file:line`."""
+    direction: str | None = None
+    """From `locate`, `forward` or `backward`."""
 
     def __str__(self) -> str:
         repro = str(self.repro) if self.repro_confirmed else f"{self.repro} (not confirmed: see its first lines)"
         rows = {"call": self.call, "trigger": self.trigger, "repro": repro}
+        if self.module is not None:
+            rows = {
+                "module": f"{self.module or 'the model itself'}, {self.direction}",
+                "source": str(self.source),
+            } | rows
         cases = f"{self.cases} case{'s' * (self.cases != 1)}"
         heading = (
             f"{self.severity.upper()} {self.op} on {self.target}, {self.device}: {self.check}, {cases} [{self.id}]"

@@ -1,0 +1,1 @@
+"""From a whole model or workload to the operator calls that it makes, and to those that are at fault."""

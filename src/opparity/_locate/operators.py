@@ -1,0 +1,44 @@
+"""Judges every operator of a trace on its own, which separates its error from the error that it inherits."""
+
+from collections.abc import Iterator, Sequence
+
+from opparity._checks.outcome import Outcome
+from opparity._locate import parts
+from opparity._locate.examiner import Examiner
+from opparity._locate.trace import Operation, Trace
+
+_BYTES_AT_ONCE = 2**26
+"""Of operands. The model is run again for each such helping, so its activations are never all kept."""
+
+
+def judge_each(trace: Trace, examiner: Examiner) -> dict[Operation, Outcome]:
+    """In the order in which the model runs them."""
+    groups: dict[str, list[Operation]] = {}
+    for operation in trace.operations:
+        if operation.step is not None:
+            groups.setdefault(trace.signature(operation), []).append(operation)
+    outcomes: dict[Operation, Outcome] = {}
+    for helping in _helpings(trace, list(groups.values())):
+        cases = parts.cases_of(trace, [(operation,) for operation in helping], parts.CALL)
+        outcomes |= zip(helping, examiner.judge_calls(cases), strict=True)
+    return {operation: outcomes[operation] for operation in trace.operations if operation in outcomes}
+
+
+def _helpings(trace: Trace, groups: Sequence[list[Operation]]) -> Iterator[list[Operation]]:
+    """A signature is compiled once: its calls come together, or else by themselves, when the runner keeps its graph."""
+
+    def size(operation: Operation) -> int:
+        return sum(trace.values[value].numel * trace.values[value].dtype.itemsize for value in operation.reads)
+
+    helping: list[Operation] = []
+    for group in sorted(groups, key=lambda group: size(group[0]) * len(group)):
+        fitting = max(1, _BYTES_AT_ONCE // max(size(group[0]), 1))
+        if len(group) > fitting:
+            yield from (group[start : start + fitting] for start in range(0, len(group), fitting))
+            continue
+        if helping and sum(map(size, (*helping, *group))) > _BYTES_AT_ONCE:
+            yield helping
+            helping = []
+        helping += group
+    if helping:
+        yield helping

@@ -1,0 +1,79 @@
+"""Where in the user's model a call is made: the module's path, and the line."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+_LAYERS = str(Path(torch.nn.modules.__file__).parent / "_")[:-1]
+_OURS = tuple(str(Path(__file__).parents[1] / package / "_")[:-1] for package in ("_locate", "_checks"))
+
+
+class Place(NamedTuple):
+    module: str
+    """As in `named_modules()`, where the model itself is the empty string."""
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.module or 'the model itself'} ({self.source})"
+
+
+class Places:
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        self._paths: dict[torch.nn.Module, str] = {} if model is None else {m: n for n, m in model.named_modules()}
+        self._stack: list[str] = []
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+
+    def here(self) -> Place:
+        return Place(self._stack[-1] if self._stack else "", _line())
+
+    def _enter(self, module: torch.nn.Module, _: Any) -> None:
+        if module not in self._paths and not self._stack:
+            # The subject is a function that calls a model, whose parts then go by their names in it.
+            self._paths = {part: name for name, part in module.named_modules()} | self._paths
+        self._stack.append(self._paths.get(module, self._stack[-1] if self._stack else ""))
+
+    def _leave(self, *_: Any) -> None:
+        del self._stack[-1:]
+
+
+def _line() -> str:
+    """The innermost line outside PyTorch. A model made only of PyTorch's layers has none, so a layer's will do."""
+    frame, layer = inspect.currentframe(), ""
+    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    while frame is not None and not frame.f_code.co_filename.startswith(_OURS):
+        file = frame.f_code.co_filename
+        if not file.startswith(_TORCH):
+            return f"{file}:{frame.f_lineno}"
+        if not layer and file.startswith(_LAYERS):
+            layer = f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return layer
+
+
+def common_module(paths: Sequence[str]) -> str:
+    """The innermost module that holds them all."""
+    shared = []
+    for names in zip(*(path.split(".") for path in paths), strict=False):
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return ".".join(shared)
+
+
+def definition_of(function: Any) -> str:
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
