@@ -21,6 +21,7 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/opparity ops --json | $(BIN)/python -m opparity._report.operator_table docs/operators.md
+	$(BIN)/python -m opparity._profile.costs.documentation docs/costs.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -30,5 +31,5 @@ $(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,dtensor,opinfo,onnxruntime,openvino]"
+	$(INSTALL) ".[dev,cluster,dtensor,nvtx,opinfo,onnxruntime,openvino]"
 	touch $@

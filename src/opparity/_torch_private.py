@@ -176,6 +176,13 @@ def inductor_freezing() -> contextlib.AbstractContextManager[Any]:
     return config.patch(freezing=True)
 
 
+def settle_inductor_folders() -> None:
+    """Inductor derives its cache's and its headers' folders from the temporary folder, on first use and on import."""
+    from torch._inductor import codecache
+
+    codecache.cache_dir()
+
+
 def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 

@@ -1,19 +1,22 @@
 """`opparity check`."""
 
-import os
-import tempfile
+import contextlib
+import errno
+import sys
 import time as clock
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from opparity._cli import options
+from opparity._cli.request import DEFAULT_TIMEOUT, Request
 from opparity._core.errors import UsageError
 from opparity._core.settings import settings_from
+from opparity._store.folder import RunFolder
 
-if TYPE_CHECKING:
-    from opparity._engine.sources import Source
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check(
@@ -37,10 +40,15 @@ def check(
     jobs: Annotated[
         int | None, Option(metavar="N", min=1, help="Worker processes. By default, one for each core.")
     ] = None,
-    timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for one case.")] = "60",
+    timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for one case.")] = str(DEFAULT_TIMEOUT),
     shrink: Annotated[bool, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers.")] = True,
     imports: options.Imports = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Where repros go. By default, a temporary folder.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Finish the run in --out.")] = False,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Check the I-th of N shares of the operators.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     as_json: options.Json = False,
     target: options.Target = "eager",
     target_options: options.TargetOptions = None,
@@ -53,6 +61,7 @@ def check(
     engines: options.Engines = True,
 ) -> None:
     """Check operators on generated inputs, or subject files on their own inputs."""
+    began = clock.monotonic()
     keywords: dict[str, Any] = {
         "target": target,
         "target_options": options.key_values(target_options),
@@ -63,79 +72,67 @@ def check(
     settings = settings_from(
         keywords, checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases, huge=huge, shrink=shrink
     )
-    limit = None if time is None else options.seconds(time, "--time")
-    per_case = options.seconds(timeout, "--timeout")
-    _verify_folder(out)
+    request = Request(
+        tuple(subjects or ()),
+        impl,
+        settings,
+        tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ()),
+        options.seconds(timeout, "--timeout"),
+        None if time is None else options.seconds(time, "--time"),
+        options.shard(shard),
+    )
+    if resume and out is None:
+        raise UsageError("--resume needs --out DIR, the folder of the run to continue.")
 
-    with options.own_stdout() as stdout:
-        from opparity._engine import forkserver
+    with _run_folder(out, resume) as store, options.own_stdout() as stdout:
+        if store and resume and request == Request():
+            if store.earlier is None:
+                raise UsageError(f"{out} holds no run to resume.")
+            request = Request.of(store.earlier)
+        if scheduler is None:
+            from opparity._engine import forkserver
 
-        forkserver.start()
+            forkserver.start()
 
         from rich.console import Console
 
-        from opparity._engine import plan, schedule
-        from opparity._engine.bench import Bench
-        from opparity._engine.campaign import Shared
-        from opparity._engine.findings import ReproFolder
-        from opparity._engine.isolation import WorkerLane
+        from opparity._cli import sweep
         from opparity._report import json
         from opparity._report.terminal import Terminal
 
-        plan.dtypes_named(settings.dtypes or ())
-        bench = Bench(settings, imports or (), per_case)
-        sources = _sources(subjects or ["*"], impl)
-        lanes = [WorkerLane(bench) for _ in range(jobs or _cores())]
         errors = Console(stderr=True)
-        with Terminal(
-            errors if as_json else Console(file=stdout), errors, limit is not None and cases is None
-        ) as terminal:
-            shared = Shared(bench, ReproFolder(out), terminal, None if limit is None else clock.monotonic() + limit)
-            result = schedule.run(sources, shared, lanes, threaded=True)
+        endless = request.time is not None and request.settings.cases is None
+        with Terminal(errors if as_json else Console(file=stdout), errors, endless) as terminal:
+            result = sweep.run(request, sweep.Means(jobs, scheduler, store, began), terminal)
         terminal.conclude(result)
         if as_json:
             options.print_json(json.of_result(result), stdout)
     raise options.exit_with(result.status)
 
 
-def _sources(names: list[str], impl: str | None) -> list["Source"]:
-    from opparity._catalog import lookup
-    from opparity._engine.sources import Source
-
-    sources: list[Source] = []
-    for name in names:
-        if name.lower().endswith(".py") or os.sep in name:
-            sources.append(Source(file=_existing(name)))
-        else:
-            sources += [Source(entry.name) for entry in lookup.select(name)]
-    sources = list(dict.fromkeys(sources))
-    if impl is None:
-        return sources
-    file, _, symbol = impl.rpartition(":")
-    if not (file and symbol):
-        raise UsageError(f"--impl takes FILE.py:NAME, not {impl!r}.")
-    if len(sources) != 1 or sources[0].op is None:
-        raise UsageError("--impl needs exactly one operator, the one that it implements.")
-    return [Source(sources[0].op, _existing(file), symbol)]
-
-
-def _existing(name: str) -> Path:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise UsageError(f"{name} is a folder. Name the files in it." if path.is_dir() else f"There is no file {name}.")
-    return path.resolve()
-
-
-def _verify_folder(folder: Path | None) -> None:
-    """Before the run, so that its findings are not lost at the end."""
-    if folder is None:
-        return
+@contextlib.contextmanager
+def _run_folder(out: Path | None, resume: bool) -> Iterator[RunFolder | None]:
+    """Also says why a run stopped short, and how to go on."""
+    store = None if out is None else RunFolder(out.expanduser(), resume)
+    advice = f" The results so far are kept; continue with: opparity check --out {out} --resume" * bool(store)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        yield store
+    except UsageError:
+        if store:
+            store.give_up()
+        raise
+    except KeyboardInterrupt:
+        print(f"opparity: interrupted.{advice}", file=sys.stderr)
+        raise Exit(130) from None
     except OSError as error:
-        raise UsageError(f"--out {folder} cannot be used as a folder: {error.strerror}.") from None
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if error.errno in _NO_ROOM:
+            cause = f"there is no room to write in {error.filename or out or 'the output'} ({error.strerror})"
+        elif isinstance(error, ConnectionError | InterruptedError) and error.errno is None:
+            cause = str(error)
+        else:
+            raise
+        print(f"opparity: the run stopped, because {cause}.{advice}", file=sys.stderr)
+        raise Exit(3) from None
+    finally:
+        if store:
+            store.close()

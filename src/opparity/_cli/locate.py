@@ -40,13 +40,11 @@ def locate(
     engines: options.Engines = True,
 ) -> None:
     """Find the operators, modules and lines that make a model's results wrong."""
-    from opparity._cli import check
-
     keywords: dict[str, Any] = {"target": target, "target_options": options.key_values(target_options), "seed": seed}
     keywords |= {"device": device, "precision": precision, "rtol": rtol, "atol": atol}
     settings = settings_from(keywords | {"fail_on": fail_on, "engines": engines}, shrink=shrink)
-    path, limit = check._existing(file), options.seconds(timeout, "--timeout")
-    check._verify_folder(out)
+    path, limit = options.existing_file(file), options.seconds(timeout, "--timeout")
+    options.verify_folder(out)
 
     def work(bench: "Bench", lane: "Lane") -> Result:
         from opparity._engine.findings import ReproFolder

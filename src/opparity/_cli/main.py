@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from opparity._cli import check, listing, locate, profile
+from opparity._cli import check, listing, locate, profile, report
 from opparity._core.errors import UsageError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(check.check)
 app.command()(locate.locate)
 app.command()(profile.profile)
+app.command()(report.report)
 app.command()(listing.ops)
 app.command()(listing.targets)
 

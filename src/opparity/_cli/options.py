@@ -6,7 +6,9 @@ import json
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -14,6 +16,7 @@ from typer import Option
 
 from opparity._core.errors import UsageError
 from opparity._core.vocabulary import Status
+from opparity._store.records import Shard
 
 Target = Annotated[str, Option(metavar="T", help="Where the subject runs. `opparity targets` lists them.")]
 TargetOptions = Annotated[
@@ -51,6 +54,31 @@ def seconds(text: str, option: str) -> float:
     if len(plain) > 40 or re.sub(part, "", plain) or total <= 0:
         raise UsageError(f"{option} takes a positive duration such as 90, 90s, 5m or 1h30m, not {text!r}.")
     return total
+
+
+def shard(text: str | None) -> Shard:
+    found = re.fullmatch(r"\s*(\d{1,9})\s*(?:/|of)\s*(\d{1,9})\s*", "1/1" if text is None else text)
+    if found is None or not 1 <= int(found[1]) <= int(found[2]):
+        raise UsageError(f"--shard takes I/N with I from 1 to N, such as 2/4, not {text!r}.")
+    return Shard(int(found[1]), int(found[2]))
+
+
+def existing_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise UsageError(f"{name} is a folder. Name the files in it." if path.is_dir() else f"There is no file {name}.")
+    return path.resolve()
+
+
+def verify_folder(folder: Path | None) -> None:
+    """Before the run, so that its findings are not lost at the end."""
+    if folder is None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"--out {folder} cannot be used as a folder: {error.strerror}.") from None
 
 
 def key_values(pairs: Sequence[str] | None) -> dict[str, Any]:

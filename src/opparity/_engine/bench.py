@@ -1,20 +1,22 @@
 """What a process needs in order to run cases: the target, the subjects and their generators."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from opparity._cases.case import Case
+from opparity._cases.case import Case, dtype_name
 from opparity._cases.generate import Generator, Key, Space
 from opparity._catalog.op import Op
-from opparity._checks.outcome import Failure, Outcome
+from opparity._checks.outcome import Outcome
 from opparity._checks.runner import Runner, Watch
 from opparity._checks.subject import Subject
 from opparity._core.settings import Settings
-from opparity._core.vocabulary import Check
-from opparity._engine.sources import Source, import_extension
-from opparity._repro import script
+from opparity._core.vocabulary import Check, Status
+from opparity._engine import limits
+from opparity._engine.parcel import under
+from opparity._engine.sources import Source, import_extension, is_file_name
 from opparity._targets import registry
 from opparity._targets.base import Target
 
@@ -26,6 +28,23 @@ class Request:
     items: tuple[Case | Key, ...]
     """Keys are turned into cases where they are run, which keeps the coordinator out of the way."""
     space: Space | None = None
+    scope: str = ""
+    """Graphs are reused within a scope and not beyond it, so that what a lane ran before cannot change a batch."""
+    until: float | None = None
+    """On the coordinator's monotonic clock. Cases that a worker has not judged by then are left out."""
+    patience: float | None = None
+    """A shorter limit for each case than the run's."""
+
+
+@dataclass(frozen=True)
+class Filed(Outcome):
+    """An outcome with the dtype that it is counted under."""
+
+    dtype: str = ""
+
+
+def filed(outcome: Outcome, case: Case) -> Filed:
+    return Filed(**vars(outcome), dtype=dtype_name(case.dtype))
 
 
 @dataclass(frozen=True)
@@ -37,16 +56,36 @@ class Given:
 
 
 class Bench:
-    def __init__(self, settings: Settings, imports: Sequence[str] = (), timeout: float | None = None) -> None:
-        """`imports` load devices, backends and operators. `timeout` is for one case in a worker."""
-        for name in imports:
+    def __init__(
+        self,
+        settings: Settings,
+        imports: Sequence[str] = (),
+        timeout: float | None = None,
+        *,
+        root: Path | None = None,
+        allow: Callable[[float], None] = lambda seconds: None,
+        elsewhere: bool = False,
+    ) -> None:
+        """`imports` load devices, backends and operators. `timeout` is for one case in a worker.
+
+        In a worker, `root` holds copies of the user's files and `allow` sets the seconds that it has left.
+        A bench whose cases all run `elsewhere` does not need the device.
+        """
+        self.settings, self.timeout, self.root, self.allow = settings, timeout, root, allow
+        self.imports = tuple(str(under(root, Path(name))) if is_file_name(name) else name for name in imports)
+        for name in self.imports:
             import_extension(name)
-        self.settings, self.imports, self.timeout = settings, tuple(imports), timeout
-        self.target: Target = registry.create(settings.target, settings.target_options, settings.device)
+        self.target: Target = (_unverified if elsewhere else registry.create)(
+            settings.target, settings.target_options, settings.device
+        )
         self.target.timeout = timeout
         self.runner = Runner(self.target, settings)
         self.subject = functools.lru_cache(maxsize=16)(self._load)
         self.generator = functools.lru_cache(maxsize=16)(self._generator)
+        self._scope = ""
+
+    def ready(self) -> None:
+        """Calling this on a lane waits for its worker to start."""
 
     def given(self, source: Source) -> Given:
         subject = self.subject(source)
@@ -60,15 +99,27 @@ class Bench:
         return [generator.case(item) if isinstance(item, Key) else item for item in request.items]
 
     def evaluate(self, request: Request, watch: Watch | None = None) -> list[Outcome]:
-        return self.runner.evaluate(self.subject(request.source), self.cases(request), request.checks, watch)
-
-    def write_repro(self, source: Source, failure: Failure, heading: str, path: Path) -> bool:
-        origin = script.Origin(source.file, source.symbol) if source.file else None
-        context = script.Context(self.target, self.settings, self.imports, self.timeout)
-        return script.write(path, heading, failure, self.subject(source), origin, context)
+        if request.scope != self._scope:
+            self._scope, self.runner = request.scope, Runner(self.target, self.settings)
+        cases, subject = self.cases(request), self.subject(request.source)
+        limited = request.space is not None and not self.settings.huge
+        excesses = [limits.excess_of(case) if limited else None for case in cases]
+        kept = [position for position, excess in enumerate(excesses) if not excess]
+        told = watch and (lambda phase, positions: watch(phase, [kept[position] for position in positions]))
+        outcomes = iter(self.runner.evaluate(subject, [cases[position] for position in kept], request.checks, told))
+        return [
+            filed(Outcome(Status.INCONCLUSIVE, reason=excess) if excess else next(outcomes), case)
+            for case, excess in zip(cases, excesses, strict=True)
+        ]
 
     def _load(self, source: Source) -> Subject:
-        return source.load(self.settings.seed)
+        here = replace(source, file=source.file and under(self.root, source.file))
+        return here.load(self.settings.seed)
 
     def _generator(self, op: Op, space: Space) -> Generator:
         return Generator(op.name, op.generate, space, self.settings.seed, self.target.place)
+
+
+def _unverified(name: str, options: Mapping[str, Any], device: str) -> Target:
+    family, colon, variant = name.partition(":")
+    return registry.target_class(family.lower() + colon + variant)(variant, options, device)

@@ -1,189 +1,125 @@
-"""The work on one subject: plan, search, explain."""
+"""The stages of the work on one subject: plan, search, explain."""
 
 import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
 
 from opparity._cases.case import Case
-from opparity._cases.generate import Generator, Key
+from opparity._cases.generate import Key
+from opparity._catalog.op import Op
 from opparity._catalog.tracing import Composite
-from opparity._checks.outcome import Failure, Outcome
+from opparity._checks.outcome import Outcome
 from opparity._core import events
 from opparity._core.errors import UsageError
-from opparity._core.result import Finding
-from opparity._core.vocabulary import Check, Status
+from opparity._core.vocabulary import Check
 from opparity._engine import plan
 from opparity._engine.bench import Bench, Request
-from opparity._engine.findings import ReproFolder, finding_for
-from opparity._engine.lanes import Lane
-from opparity._engine.ledger import Ledger
+from opparity._engine.inquiry import Allowance, Inquiry
+from opparity._engine.journal import Journal
+from opparity._engine.journal import Shared as Shared
+from opparity._engine.lanes import Lane, Lost
 from opparity._engine.plan import Plan
+from opparity._engine.search import Search
 from opparity._engine.sources import Source
-from opparity._engine.tally import Tally
-from opparity._explain import programs
-from opparity._explain.causes import Cause, Explainer
-from opparity._explain.lab import Budget
+from opparity._store.records import Claim, Finished
 
 Apply = Callable[[], None]
 Task = Callable[[Lane], Apply]
 """Runs on a lane, in any thread, and returns what the coordinator's thread must do with the answer."""
-_MOST_TOP_UP = 10
-_MOST_DEATHS = {Status.TIMEOUT: 3, Status.CRASH: 40}
 
 
-@dataclass(frozen=True)
-class Shared:
-    bench: Bench
-    folder: ReproFolder
-    emit: events.Subscriber
-    deadline: float | None = None
-    ledger: Ledger = field(default_factory=Ledger)
+class _OutOfTime(Exception):
+    pass
 
 
 class Campaign:
-    def __init__(self, source: Source, shared: Shared) -> None:
-        self.source, self._shared = source, shared
-        self.tally = Tally()
-        self.findings: list[Finding] = []
-        self.seconds = 0.0
+    def __init__(self, name: str, source: Source, shared: Shared, journal: Journal, share: float | None) -> None:
+        """`share` is the seconds that the subject can expect, in a run with a time limit."""
+        self.name, self._source, self._shared, self._journal, self._share = name, source, shared, journal, share
+        self.search = Search(name, shared, journal)
         self.running = 0
-        self.done = False
         self._plan: Plan | None = None
-        self._batches: Iterator[tuple[Case | Key, ...]] = iter(())
-        self._issued = 0
-        self._topped_up = False
-        self._stopped = False
-        self._failures: list[tuple[int, Failure]] = []
+
+    @property
+    def done(self) -> bool:
+        return self.search.tally.finished
 
     @property
     def has_failures(self) -> bool:
-        return bool(self._failures) and not self.done
+        return bool(self.search.sample)
 
-    def next_task(self, searching: bool) -> Task | None:
-        """None when the campaign is done or is waiting for its running tasks."""
-        if self.done or (self._plan is None and self.running):
+    def next_task(self, searching: bool, until: float | None, allowance: Callable[[], Allowance]) -> Task | None:
+        """None when the campaign is waiting for its running tasks. A batch is cut short at `until`."""
+        if self._plan is None and self.running:
             return None
-        if self._plan is None:
-            return self._make_plan if searching else self._explain
-        if searching and not self._stopped and (items := self._next_batch(self._plan)):
-            self._issued += len(items)
-            return functools.partial(self._search, items, self._issued - len(items))
-        return None if self.running else self._explain
+        if self._plan is None and (searching or self.has_failures):
+            return functools.partial(self._make_plan, None if self.has_failures else until)
+        if searching and (batch := self.search.next_batch()):
+            return functools.partial(self._search, *batch, until)
+        if self.running:
+            return None
+        if self._plan is None or not self.has_failures:
+            return lambda lane: functools.partial(self._finish, ())
+        self._shared.emit(events.Explaining(self.name))
+        return functools.partial(self._explain, self._plan, allowance())
 
-    def _next_batch(self, plan: Plan) -> tuple[Case | Key, ...] | None:
-        items = next(self._batches, None)
-        if items is None and not self.running and not self._topped_up and plan.space and not self.source.is_catalog_op:
-            # A kernel that takes few of the calls would otherwise be tried on few.
-            self._topped_up = True
-            taken = 1 - self.tally.counts[Status.UNSUPPORTED] / max(self._issued, 1)
-            if taken < 0.5 and self._shared.bench.settings.cases is None:
-                end = plan.budget * min(_MOST_TOP_UP, math.ceil(0.5 / max(taken, 1e-9)))
-                self._shared.emit(events.Planned(end - plan.budget))
-                self._batches = plan.tasks(plan.budget, end)
-                items = next(self._batches, None)
-        return items
-
-    def _make_plan(self, lane: Lane) -> Apply:
-        bench, op = self._shared.bench, self.source.entry
-        if isinstance(op, Composite) and not self.source.is_catalog_op:
+    def _make_plan(self, until: float | None, lane: Lane) -> Apply:
+        bench, source, op = self._shared.bench, self._source, self._source.entry
+        if isinstance(op, Composite) and not source.is_catalog_op:
             raise UsageError(
                 f"{op.name} generates programs, so no one function can implement it or be its reference. "
                 "Check it on a target, or check your fused function on inputs of your own."
             )
 
         def evaluate(cases: Sequence[Case], checks: frozenset[Check]) -> list[Outcome]:
-            return lane.evaluate(Request(self.source, checks, tuple(cases)))
+            outcomes = lane.evaluate(Request(source, checks, tuple(cases), scope=self.name, until=until))
+            if until is not None and time.monotonic() > until:
+                raise _OutOfTime
+            return outcomes
 
-        if op is None:
-            made = plan.for_inputs(lane.call(Bench.given, self.source), bench, evaluate)
-        else:
-            made = plan.for_op(self.source, op, bench, evaluate)
+        try:
+            if op is None:
+                made = plan.for_inputs(lane.call(Bench.given, source), bench, evaluate)
+            else:
+                made = plan.for_op(source, op, bench, evaluate, self._dtypes(op, lane))
+        except _OutOfTime:
+            made = Plan(frozenset(), notes=(f"the time limit came during the first calls of {self.name}",))
 
         def apply() -> None:
-            self._plan = made
-            endless = self._shared.deadline is not None and bench.settings.cases is None
-            self._batches = made.tasks(0, None if endless else made.budget)
-            self.tally.notes |= dict.fromkeys(made.notes)
-            self._shared.emit(events.Planned(made.budget))
+            self._plan = made if self._share is None else made.within(self._share, bench.target)
+            tops_up = made.space is not None and not source.is_catalog_op and bench.settings.cases is None
+            self.search.begin(self._plan, tops_up)
 
         return apply
 
-    def _search(self, items: tuple[Case | Key, ...], start: int, lane: Lane) -> Apply:
+    def _dtypes(self, op: Op, lane: Lane) -> tuple[torch.dtype, ...]:
+        """If trying them kills the reference, the search will pin that on a case."""
+        try:
+            return lane.call(plan.try_dtypes, self._source)
+        except Lost:
+            return tuple(op.dtypes)
+
+    def _search(self, start: int, items: tuple[Case | Key, ...], until: float | None, lane: Lane) -> Apply:
         assert self._plan is not None
-        outcomes = lane.evaluate(Request(self.source, self._plan.checks, items, self._plan.space))
+        began, space = time.monotonic(), self._plan.space
+        request = Request(self._source, self._plan.checks, (), space, f"{self.name}/{start}", until)
+        parts = [items]
+        if space is None and isinstance(items[0], Case) and items[0].backward is None:
+            # The user's call gets a graph to itself: the one that planning built, if that was on this lane.
+            request, parts = replace(request, scope=self.name), [items[:1], items[1:]]
+        outcomes = [outcome for part in parts if part for outcome in lane.evaluate(replace(request, items=part))]
+        return functools.partial(self.search.take, start, outcomes, time.monotonic() - began)
 
-        def apply() -> None:
-            for number, outcome in zip(itertools.count(start), outcomes):
-                self.tally.add(outcome)
-                self._failures += [(number, outcome.failure)] if outcome.failure else []
-            for status, most in _MOST_DEATHS.items():
-                if self.tally.counts[status] >= most:
-                    self._stopped = True
-                    self.tally.notes[
-                        f"{self.source.name} was stopped early, after {most} or more cases of {status}"
-                    ] = None
-            self._shared.emit(events.Judged(self.source.name, len(outcomes)))
+    def _explain(self, made: Plan, allowance: Allowance, lane: Lane) -> Apply:
+        inquiry = Inquiry(self.name, self._source, made, self._shared, lane, allowance)
+        claims = inquiry.claims(self.search.sample, lambda key: self._journal.ledger.is_reported(key, self.name))
+        return functools.partial(self._finish, claims)
 
-        return apply
-
-    def _explain(self, lane: Lane) -> Apply:
-        shared = self._shared
-        findings: list[Finding] = []
-        if self._failures:
-            shared.emit(events.Explaining(self.source.name))
-            failures = [failure for _, failure in sorted(self._failures, key=lambda numbered: numbered[0])]
-            for cause in self._explainer(lane).causes(failures):
-                self._report(*self._attributed(cause, lane), lane, findings)
-
-        def apply() -> None:
-            self.done, self.findings, self._failures = True, findings, []
-            self.tally.close()
-            shared.emit(events.Finished(self.source.name, dict(self.tally.counts), tuple(findings)))
-
-        return apply
-
-    def _attributed(self, cause: Cause, lane: Lane) -> tuple[Source, Cause]:
-        """A program that shrank to one call is that operator's finding, if the plain call fails too."""
-        call = programs.single_call(cause.failure.ran)
-        if call is None or self._plan is None:
-            return self.source, cause
-        source, checks = Source(call.op), self._plan.checks
-
-        def evaluate(cases: Sequence[Case]) -> list[Outcome]:
-            return lane.evaluate(Request(source, checks, tuple(cases)))
-
-        failure = evaluate([call])[0].failure
-        if failure is None:
-            return self.source, cause
-        (own,) = replace(self._explainer(lane), evaluate=evaluate, replay=None, free_shapes=True).causes([failure])
-        return source, replace(own, members=cause.members)
-
-    def _report(self, source: Source, cause: Cause, lane: Lane, findings: list[Finding]) -> None:
-        """The same operators failing in the same way are one finding, whichever entry generated them."""
-        shared, failure = self._shared, cause.failure
-        key: tuple[object, ...] = (source.name if source.is_catalog_op else source, *cause.key)
-        if programs.is_generated(failure.case) and cause.trigger.key:
-            # Whether a wrong write shows in an input or in an output depends on what the program returns.
-            symptom = failure.mismatch.symptom.replace("input", "output")
-            key = (failure.mismatch.check is Check.GRADIENT, symptom, *cause.trigger.key)
-        shared.ledger.enter(key, cause, findings, lambda: finding_for(cause, source, shared.bench, lane, shared.folder))
-
-    def _explainer(self, lane: Lane) -> Explainer:
-        assert self._plan is not None
-        bench, op, made = self._shared.bench, self.source.entry, self._plan
-        batches = bench.target.batch_size > 1
-        budget = (
-            Budget(40, 400, bench.target.batch_size, self._shared.deadline)
-            if batches
-            else Budget(500, 1200, 1, self._shared.deadline)
-        )
-        replay = None
-        if op is not None and made.space is not None:
-            replay = Generator(op.name, op.generate, made.space, bench.settings.seed, bench.target.place).replay
-
-        def evaluate(cases: Sequence[Case]) -> list[Outcome]:
-            return lane.evaluate(Request(self.source, made.checks, tuple(cases)))
-
-        return Explainer(evaluate, budget, replay, op is None or op.source == "opinfo", bench.settings.shrink)
+    def _finish(self, claims: Sequence[Claim]) -> None:
+        journal, tally = self._journal, self.search.tally
+        fresh = tuple(claim.finding for claim in claims if claim.finding and not journal.ledger.is_reported(claim.key))
+        journal.write(Finished(self.name, tally.drawn, journal.elapsed, tuple(claims)))
+        self._shared.emit(events.Finished(self.name, dict(tally.counts), fresh))

@@ -1,24 +1,31 @@
 """Turns a cause into a finding, with a repro that has been run."""
 
 import hashlib
+import os
 import re
 import tempfile
 import threading
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from opparity._cases.case import dtype_name
+from opparity._checks.outcome import Failure
 from opparity._core.result import Finding
 from opparity._core.vocabulary import Status
 from opparity._engine.bench import Bench
-from opparity._engine.lanes import Lane
+from opparity._engine.lanes import Lane, Lost
+from opparity._engine.parcel import under
 from opparity._engine.sources import Source
 from opparity._explain.causes import Cause
-from opparity._repro import rendering
+from opparity._repro import rendering, script
 from opparity._repro.confirm import confirm
 
 _START_UP_SECONDS = 120
+_LEAST_SECONDS = 2
+"""No script imports torch in less."""
 
 
 class ReproFolder:
@@ -39,18 +46,33 @@ class ReproFolder:
             return path
 
 
-def finding_for(cause: Cause, source: Source, bench: Bench, lane: Lane, folder: ReproFolder) -> Finding:
+class Repro(NamedTuple):
+    files: dict[str, bytes]
+    """The script and its stored values, by suffix."""
+    problem: str | None
+
+
+def finding_for(
+    cause: Cause, source: Source, bench: Bench, lane: Lane, folder: ReproFolder, until: float | None = None
+) -> Finding:
+    """A repro that cannot be run by `until` is left unconfirmed."""
     settings, failure, mismatch = bench.settings, cause.failure, cause.failure.mismatch
     identity = hashlib.sha256(repr((source.name, settings.target, settings.device, cause.key)).encode()).hexdigest()[:8]
     path = folder.claim(f"{re.sub(r'[^A-Za-z0-9_]+', '_', source.name)[:80]}-{identity}")
     where = f"{source.name} on {settings.target} ({settings.device}, torch {torch.__version__})"
-    heading = f"{where}\n{mismatch.message}\n{cause.trigger}"
-    problem: str | None = "it has a gap"
-    if lane.call(Bench.write_repro, source, failure, heading, path):
-        problem = confirm(path, mismatch, _START_UP_SECONDS + (bench.timeout or 600) + bench.target.compile_seconds)
-        if problem:
-            warning = f"# Not confirmed: when this script was run by itself, {problem!r}\n"
-            path.write_text(warning + path.read_text(encoding="utf-8"), encoding="utf-8")
+    seconds = _START_UP_SECONDS + (bench.timeout or 600) + bench.target.compile_seconds
+    seconds = seconds if until is None else min(seconds, round(until - time.monotonic(), 1))
+    try:
+        heading = f"{where}\n{mismatch.message}\n{cause.trigger}"
+        files, problem = lane.call(reproduce, source, failure, heading, path.name, seconds)
+    except Lost as error:
+        problem = str(error).splitlines()[0]
+        files = {".py": f"# Not confirmed: the script could not be written. {problem}\n".encode()}
+    except BaseException:
+        path.unlink()
+        raise
+    for suffix, contents in files.items():
+        path.with_suffix(suffix).write_bytes(contents)
     return Finding(
         id=identity,
         op=source.name,
@@ -67,3 +89,22 @@ def finding_for(cause: Cause, source: Source, bench: Bench, lane: Lane, folder: 
         call=rendering.summary(failure.ran),
         cases=len(cause.members),
     )
+
+
+def reproduce(bench: Bench, source: Source, failure: Failure, heading: str, name: str, seconds: float) -> Repro:
+    """Writes and runs the script on a lane, which has the device but may not have the run folder."""
+    origin = script.Origin(under(bench.root, source.file), source.symbol) if source.file else None
+    context = script.Context(bench.target, bench.settings, bench.imports, bench.timeout)
+    with tempfile.TemporaryDirectory(prefix="opparity-repro-") as scratch:
+        path = Path(scratch, name)
+        complete = script.write(path, heading, failure, bench.subject(source), origin, context)
+        files = {file.suffix: file.read_bytes() for file in Path(scratch).iterdir()}
+        problem: str | None = "it was not run, because the time limit was reached" if complete else "it has a gap"
+        if complete and seconds >= _LEAST_SECONDS:
+            bench.allow(seconds + _START_UP_SECONDS)
+            problem = confirm(path, failure.mismatch, seconds)
+    if bench.root:
+        files[".py"] = files[".py"].replace(os.fsencode(bench.root), b"")
+    if complete and problem:
+        files[".py"] = f"# Not confirmed: when this script was run by itself, {problem!r}\n".encode() + files[".py"]
+    return Repro(files, problem)

@@ -4,10 +4,18 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from opparity._checks.outcome import Outcome
+from opparity._core.errors import UsageError
+from opparity._core.vocabulary import Status
 from opparity._engine.bench import Bench, Request
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
+MOST_DEATHS = {Status.TIMEOUT: 3, Status.CRASH: 40}
+"""After this many, the rest of a request, and of its subject's search, is left out."""
+
+
+class Lost(UsageError):
+    """A worker died, and no case is to blame."""
 
 
 class Lane(Protocol):

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -27,6 +27,8 @@ from opparity._targets.eager import Eager
 Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
 _INVALID_SHARE = 0.1
 _CASES_IN_A_TASK = 200
+_SECONDS_A_CASE, _SECONDS_A_GRAPH = 0.02, 1
+"""Generous guesses, for one case without a compiler and for one signature with one."""
 _ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _ALIASES |= {"double": "float64", "fp64": "float64", "long": "int64", "int": "int32"}
 _FORWARD_ONLY = "no gradient flows through the subject, so it was checked as a forward-only kernel"
@@ -44,17 +46,18 @@ class Plan:
     """Signatures in one task."""
     notes: tuple[str, ...] = field(default=())
 
-    def tasks(self, start: int, end: int | None) -> Iterator[tuple[Case | Key, ...]]:
-        """The cases numbered from `start` up to `end`, or without end."""
-        if self.cases and start == 0:
-            yield self.cases
-        if self.space is None:
-            return
-        size = self.per_task * self.draws
-        while end is None or start < end:
-            stop = (start // size + 1) * size if end is None else min(end, (start // size + 1) * size)
-            yield tuple(Key(*divmod(number, self.draws)) for number in range(start, stop))
-            start = stop
+    def batch(self, start: int, end: int | None) -> tuple[Case | Key, ...]:
+        """What follows the first `start` draws. It is empty after `end` generated cases, if there is an end."""
+        if start < len(self.cases) or self.space is None:
+            return self.cases[start:]
+        first, size = start - len(self.cases), self.per_task * self.draws
+        stop = (first // size + 1) * size
+        return tuple(Key(*divmod(n, self.draws)) for n in range(first, stop if end is None else min(stop, end)))
+
+    def within(self, seconds: float, target: Target) -> "Plan":
+        """With batches small enough for every operator to get a turn, when each has only this long."""
+        cost = _SECONDS_A_GRAPH if target.batch_size > 1 else _SECONDS_A_CASE * self.draws
+        return replace(self, per_task=max(1, min(self.per_task, int(seconds / cost))))
 
 
 def dtypes_named(names: Sequence[str]) -> list[torch.dtype]:
@@ -66,10 +69,13 @@ def dtypes_named(names: Sequence[str]) -> list[torch.dtype]:
     return [known[_ALIASES.get(name, name)] for name in plain]
 
 
-def for_op(source: Source, op: Op, bench: Bench, evaluate: Evaluate) -> Plan:
+def for_op(
+    source: Source, op: Op, bench: Bench, evaluate: Evaluate, dtypes: tuple[torch.dtype, ...] | None = None
+) -> Plan:
+    """`dtypes` are the supported ones, if they have been tried already."""
     settings, target = bench.settings, bench.target
     checks = _checks(settings, target) - {Check(name) for name in op.limits if name in list(Check)}
-    dtypes = supported_dtypes(op)
+    dtypes = supported_dtypes(op) if dtypes is None else dtypes
     if settings.dtypes is not None:
         dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
     if not dtypes or not checks:
@@ -125,6 +131,12 @@ def for_inputs(subject: Given, bench: Bench, evaluate: Evaluate) -> Plan:
         else:
             cases += [*gradients, *(next(given.gradient_variants(other, ())) for other in others)]
     return Plan(checks, cases=tuple(cases), budget=len(cases), notes=notes)
+
+
+def try_dtypes(bench: Bench, source: Source) -> tuple[torch.dtype, ...]:
+    """For a lane, since the reference may crash."""
+    assert source.entry is not None
+    return supported_dtypes(source.entry)
 
 
 @functools.cache

@@ -5,41 +5,69 @@ import threading
 import time
 from collections.abc import Sequence
 
+from opparity._core import events
 from opparity._core.result import Result
-from opparity._engine.campaign import Apply, Campaign, Shared, Task
+from opparity._engine.campaign import Apply, Campaign, Task
+from opparity._engine.inquiry import Allowance
+from opparity._engine.journal import Journal, Shared
 from opparity._engine.lanes import Lane
-from opparity._engine.sources import Source
-from opparity._engine.tally import result_of
+from opparity._engine.sources import Source, unique_names
+from opparity._store.records import Batch, Planned, Record
 
 _SEARCH_SHARE = 0.6
-"""Of a time limit, when there are failures to shrink in the rest."""
+"""Of a time limit, for a subject that has failures to shrink in the rest."""
+_SHRINK_SHARE = 0.6
+"""Of a subject's time for explaining. The rest is for running its repros."""
+_GRACE_SECONDS = 3
+"""How far the run of a repro may pass the limit."""
 
 
 def run(sources: Sequence[Source], shared: Shared, lanes: Sequence[Lane], threaded: bool) -> Result:
-    campaigns = [Campaign(source, shared) for source in sources]
     try:
-        _Scheduler(campaigns, shared.deadline, lanes, threaded).run()
+        named = enumerate(zip(unique_names(sources), sources, strict=True))
+        ours = {name: source for position, (name, source) in named if shared.shard.owns(position)}
+        journal = Journal(ours, shared)
+        _Scheduler(_open_campaigns(ours, shared, journal, len(lanes)), lanes, threaded, journal.start, shared).run()
     finally:
         for lane in lanes:
             lane.close()
-    findings = [finding for campaign in campaigns for finding in campaign.findings]
-    tallies = {_unique(c.source.name, campaigns[:n]): c.tally for n, c in enumerate(campaigns)}
-    return result_of(tallies, findings, shared.bench.settings, shared.bench.runner.notes)
+    return journal.ledger.result(shared.bench.settings, shared.bench.runner.notes)
 
 
-def _unique(name: str, earlier: Sequence[Campaign]) -> str:
-    twins = sum(campaign.source.name == name for campaign in earlier)
-    return f"{name} ({twins + 1})" if twins else name
+def _open_campaigns(sources: dict[str, Source], shared: Shared, journal: Journal, lanes: int) -> list[Campaign]:
+    """Those that are still to be done, each where an earlier run left it."""
+    tallies, campaigns = journal.ledger.tallies, {}
+    share = shared.limit and shared.limit * min(1, lanes / len(sources))
+    for name, tally in tallies.items():
+        if tally.finished:
+            findings = tuple(claim.finding for claim in tally.claims if claim.finding)
+            shared.emit(events.Finished(name, dict(tally.counts), findings))
+        else:
+            campaigns[name] = Campaign(name, sources[name], shared, journal, share)
+    resumed = {name for name in campaigns if tallies[name].drawn and tallies[name].resumable}
+
+    def restore(record: Record) -> None:
+        name = record.subject
+        if name in resumed and isinstance(record, Batch):
+            campaigns[name].search.restore(record)
+        elif name in resumed and isinstance(record, Planned) and not record.top_up:
+            campaigns[name] = Campaign(name, sources[name], shared, journal, share)
+
+    if shared.store and resumed:
+        shared.store.replay(restore)
+    for name in campaigns.keys() - resumed:
+        if tallies[name].drawn:
+            journal.write(Planned(name, 0))
+    return list(campaigns.values())
 
 
 class _Scheduler:
     def __init__(
-        self, campaigns: list[Campaign], deadline: float | None, lanes: Sequence[Lane], threaded: bool
+        self, campaigns: list[Campaign], lanes: Sequence[Lane], threaded: bool, start: float, shared: Shared
     ) -> None:
-        self._open, self._deadline, self._threaded = list(campaigns), deadline, threaded
-        self._start = time.monotonic()
-        self._idle = list(lanes)
-        self._answers: queue.Queue[tuple[Campaign, Lane, float, Apply | BaseException]] = queue.Queue()
+        self._open, self._threaded, self._start, self._limit = campaigns, threaded, start, shared.limit
+        self._idle, self._lanes = list(lanes), len(lanes)
+        self._answers: queue.Queue[tuple[Campaign, Lane, Apply | BaseException]] = queue.Queue()
 
     def run(self) -> None:
         while self._open:
@@ -51,32 +79,49 @@ class _Scheduler:
                     threading.Thread(target=self._perform, args=work, daemon=True).start()
                 else:
                     self._perform(*work)
-            campaign, lane, seconds, answer = self._answers.get()
+            campaign, lane, answer = self._answers.get()
             if isinstance(answer, BaseException):
                 raise answer
             self._idle.append(lane)
             campaign.running -= 1
-            campaign.seconds += seconds
             answer()
             if campaign.done:
                 self._open.remove(campaign)
 
     def _choose(self) -> tuple[Campaign, Task] | None:
-        """In order; or under a time limit, whichever has had the least time."""
-        order = self._open if self._deadline is None else sorted(self._open, key=lambda c: (c.running, c.seconds))
-        searching = self._searching()
-        return next(((campaign, task) for campaign in order if (task := campaign.next_task(searching))), None)
+        """In order; or under a time limit, whichever must be explained and then whichever has had the least time.
 
-    def _searching(self) -> bool:
-        if self._deadline is None:
-            return True
-        share = _SEARCH_SHARE if any(campaign.has_failures for campaign in self._open) else 1
-        return time.monotonic() < self._start + share * (self._deadline - self._start)
+        Lanes share a subject only when they must, since each has to generate all its earlier signatures.
+        """
+        now = time.monotonic()
+        if self._limit is None:
+            order = sorted(self._open, key=lambda c: c.running)
+        else:
+            order = sorted(self._open, key=lambda c: (self._searches(c, now), c.running, c.search.tally.seconds))
+        for campaign in order:
+            until = self._moment((1 + _SEARCH_SHARE) / 2 if campaign.has_failures else 1)
+            if task := campaign.next_task(self._searches(campaign, now), until, self._allowance):
+                return campaign, task
+        return None
+
+    def _searches(self, campaign: Campaign, now: float) -> bool:
+        end = self._moment(_SEARCH_SHARE if campaign.has_failures else 1)
+        return end is None or now < end
+
+    def _allowance(self) -> Allowance:
+        """An even share of the time that is left, among the subjects that have failures."""
+        if (end := self._moment(1)) is None:
+            return Allowance()
+        now = time.monotonic()
+        share = max(end - now, 0) * min(1, self._lanes / sum(campaign.has_failures for campaign in self._open))
+        return Allowance(now + _SHRINK_SHARE * share, min(now + share, end) + _GRACE_SECONDS)
+
+    def _moment(self, share: float) -> float | None:
+        return None if self._limit is None else self._start + share * self._limit
 
     def _perform(self, campaign: Campaign, task: Task, lane: Lane) -> None:
-        start = time.monotonic()
         try:
             answer: Apply | BaseException = task(lane)
         except BaseException as error:
             answer = error
-        self._answers.put((campaign, lane, time.monotonic() - start, answer))
+        self._answers.put((campaign, lane, answer))

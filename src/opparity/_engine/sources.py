@@ -6,6 +6,8 @@ import importlib.machinery
 import importlib.util
 import sys
 import traceback
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +20,7 @@ from opparity._catalog.op import Op
 from opparity._checks import subject
 from opparity._checks.subject import Subject
 from opparity._core.errors import UsageError, unknown
+from opparity._engine import limits
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Source:
     file: Path | None = None
     symbol: str = "fn"
     live: Subject | None = None
+    limited: bool = False
+    """Whether a subject file's inputs must keep to the limit on a case's bytes."""
 
     @property
     def name(self) -> str:
@@ -65,7 +70,23 @@ class Source:
         args, kwargs = (
             ((), inputs) if type(inputs) is dict else (inputs if type(inputs) in (tuple, list) else (inputs,), {})
         )
+        if self.limited:
+            limits.refuse_large(self.name, (args, kwargs, subject.state_of(function)))
         return subject.for_inputs(function, args, kwargs, getattr(module, "reference", None), seed, self.name)
+
+
+def unique_names(sources: Sequence[Source]) -> list[str]:
+    """Files in different folders may have one name."""
+    seen: Counter[str] = Counter()
+    names = []
+    for source in sources:
+        seen[source.name] += 1
+        names.append(source.name if seen[source.name] == 1 else f"{source.name} ({seen[source.name]})")
+    return names
+
+
+def is_file_name(name: str) -> bool:
+    return name.lower().endswith(".py")
 
 
 @functools.cache
@@ -90,7 +111,7 @@ def load_file(path: Path) -> ModuleType:
 
 def import_extension(name: str) -> None:
     """Load a module, or a file, that registers a device, a backend or operators."""
-    if name.lower().endswith(".py"):
+    if is_file_name(name):
         load_file(Path(name).resolve())
         return
     if str(Path.cwd()) not in sys.path:

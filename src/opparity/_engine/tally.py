@@ -1,90 +1,44 @@
-"""Sums outcomes up into a result."""
+"""Sums outcomes up into the batches that a run records."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from opparity._checks.outcome import Outcome
-from opparity._core.result import Finding, Result
-from opparity._core.settings import Settings
-from opparity._core.vocabulary import Check, Status, rank
+from opparity._engine.bench import Filed
+from opparity._store import tally
+from opparity._store.records import Batch, Cell
+from opparity._store.tally import result_of
 
-_REASONS_SHOWN = 3
+__all__ = ["Tally", "batch_of", "result_of"]
 
 
-class Tally:
-    """For one subject."""
+class Tally(tally.Tally):
+    """For work outside a sweep, which is counted as it comes and never resumed."""
 
     def __init__(self) -> None:
-        self.counts: Counter[Status] = Counter()
-        self.judged: set[Check] = set()
-        self.reasons: Counter[tuple[Status | None, str]] = Counter()
-        self.notes: dict[str, None] = {}
-        self.resolution: dict[str, float] = {}
-        self.signatures = 0
+        super().__init__()
+        self.finished = True
         self._seen: set[int] = set()
 
     def add(self, outcome: Outcome) -> None:
-        if outcome.reason:
-            self.reasons[outcome.status, outcome.reason] += 1
-        if outcome.status is None:
-            return
-        self.counts[outcome.status] += 1
-        self.judged |= outcome.judged
-        self.notes |= dict.fromkeys(outcome.notes)
-        self._seen.add(outcome.signature)
-        self.signatures = len(self._seen)
-        if outcome.resolution:
-            dtype, error = outcome.resolution
-            self.resolution[dtype] = max(error, self.resolution.get(dtype, 0))
-
-    def close(self) -> None:
-        self._seen = set()
+        self.count(batch_of("", self.drawn, [outcome], self._seen))
 
 
-def result_of(
-    tallies: dict[str, Tally], findings: Sequence[Finding], settings: Settings, notes: Iterable[str]
-) -> Result:
-    counts = {status: sum(tally.counts[status] for tally in tallies.values()) for status in Status}
-    judged = set().union(*(tally.judged for tally in tallies.values()))
-    missing = sorted((settings.checks or frozenset()) - judged)
-    reached = counts[Status.PASS] + counts[Status.FAIL] + counts[Status.KNOWN]
-    if any(
-        rank(finding.severity) >= rank(settings.fail_on) or finding.status is not Status.FAIL for finding in findings
-    ):
-        status = Status.FAIL
-    elif counts[Status.ERROR]:
-        status = Status.ERROR
-    elif reached and not missing:
-        status = Status.PASS
-    else:
-        status = Status.INCONCLUSIVE if counts[Status.INCONCLUSIVE] else Status.UNSUPPORTED
-    lines = [*notes, *_settings_notes(settings), *_reasons(tallies.values(), not reached)]
-    lines += sorted({note for tally in tallies.values() for note in tally.notes})
-    lines += [f"no case could be judged for the {check} check" for check in missing]
-    if len(tallies) > 1 and (unjudged := [name for name, tally in tallies.items() if not tally.judged]):
-        lines.append(f"nothing was judged for {', '.join(unjudged[:12])}{', ...' * (len(unjudged) > 12)}")
-    dtypes = dict.fromkeys(dtype for tally in tallies.values() for dtype in sorted(tally.resolution))
-    return Result(
-        status=status,
-        findings=tuple(findings),
-        counts=counts,
-        signatures=sum(tally.signatures for tally in tallies.values()),
-        notes=tuple(dict.fromkeys(lines)),
-        resolution={dtype: max(tally.resolution.get(dtype, 0) for tally in tallies.values()) for dtype in dtypes},
+def batch_of(subject: str, start: int, outcomes: Sequence[Outcome], seen: set[int]) -> Batch:
+    """Without failures or times. New signatures are added to `seen`."""
+    cases = [outcome for outcome in outcomes if outcome.status is not None]
+    cells = Counter((o.status, o.dtype if isinstance(o, Filed) else "", o.judged, o.reason) for o in outcomes)
+    signatures = tuple(dict.fromkeys(outcome.signature for outcome in cases if outcome.signature not in seen))
+    seen.update(signatures)
+    worst = dict(sorted(outcome.resolution for outcome in cases if outcome.resolution))
+    return Batch(
+        subject=subject,
+        start=start,
+        seconds=0,
+        elapsed=0,
+        cells=tuple(Cell(s, dtype, tuple(sorted(checks)), why, n) for (s, dtype, checks, why), n in cells.items()),
+        signatures=signatures,
+        notes=tuple(dict.fromkeys(note for outcome in cases for note in outcome.notes)),
+        resolution={dtype: error if math.isfinite(error) else None for dtype, error in worst.items()},
     )
-
-
-def _settings_notes(settings: Settings) -> list[str]:
-    notes = ["oneDNN and cuDNN are switched off"] * (not settings.engines)
-    if settings.rtol is not None or settings.atol is not None:
-        notes.append(f"rtol={settings.rtol or 0:g} and atol={settings.atol or 0:g} replace the envelope")
-    return notes
-
-
-def _reasons(tallies: Iterable[Tally], with_rejected: bool) -> list[str]:
-    reasons: Counter[tuple[Status | None, str]] = sum((tally.reasons for tally in tallies), Counter())
-    lines = []
-    for status in (Status.ERROR, Status.UNSUPPORTED, Status.INCONCLUSIVE, *[None] * with_rejected):
-        ranked = sorted((-count, reason) for (kind, reason), count in reasons.items() if kind is status)
-        lines += [f"{-count} {status or 'left out'}: {reason}" for count, reason in ranked[:_REASONS_SHOWN]]
-    return lines

@@ -1,5 +1,6 @@
 """Sorts one subject's failures into causes: shrink one, name its trigger, and set aside all that it covers."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +15,8 @@ from opparity._explain.lab import Budget, Evaluate, Lab
 from opparity._explain.shrink import Replay, Shrinker, complexity
 
 _SHRINKS_OF_A_KIND = 4
-_CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=3, cases=3)
+_CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=40, cases=60)
+_LATE = Trigger(otherwise="not looked for, because the time limit was reached")
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Explainer:
     replay: Replay | None
     free_shapes: bool
     shrink: bool
+    impatient: Evaluate | None = None
+    """For shrinking a hang: it waits less for each case, and stops answering after a few hangs."""
 
     def causes(self, failures: Sequence[Failure]) -> list[Cause]:
         causes: dict[tuple[object, ...], Cause] = {}
@@ -95,11 +99,15 @@ class Explainer:
         if failure.case.huge:
             return Cause(failure, Trigger([Condition("more than 2^31 elements", "huge", lambda case: case.huge)]))
         budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)
-        lab = Lab(programs.guarded(self.evaluate, failure), failure, replace(budget, deadline=self.budget.deadline))
-        start = failure if failure.mismatch.symptom == "timeout" else self._alone(lab, failure)
+        hangs = failure.mismatch.symptom == "timeout"
+        evaluate = (hangs and self.impatient) or self.evaluate
+        lab = Lab(programs.guarded(evaluate, failure), failure, replace(budget, deadline=self.budget.deadline))
+        start = failure if hangs else self._alone(lab, failure)
         together = start is None and failure.company and company.joined([failure.ran, *failure.company])
         if together:
             start = self._alone(lab, replace(failure, case=together))
+        if self._late():
+            return Cause(start or failure, _LATE)
         if start is None:
             return Cause(failure, Trigger(otherwise="intermittent: the same case did not fail again by itself"))
         if not self.shrink:
@@ -107,15 +115,21 @@ class Explainer:
         best = Shrinker(lab, start, None if together else self.replay, self.free_shapes).run()
         if best.company:
             best = self._alone(lab, best) or start
-        if failure.mismatch.symptom == "timeout":
-            return Cause(best, Trigger(otherwise="not looked for, because each try may take the whole time limit"))
+        if hangs and best is not start and not self._late() and self._alone(lab, best) is None:
+            return Cause(start, Trigger(otherwise="not found: smaller calls are slow, but finish within the limit"))
         lab.extend(signatures=16, cases=200)
         trigger = trigger_of(lab, best)
         if together and best.case.program and len(best.case.program.steps) > 1:
             trigger = Trigger([Condition("compiled in one graph with other calls", "company", lambda _: True)])
         if programs.is_generated(best.case):
             trigger = programs.trigger(lab, best.case, trigger)
-        return Cause(best, trigger)
+        if hangs and not trigger.conditions:
+            return Cause(best, Trigger(otherwise="not found in the few tries that a hang is given"))
+        # A probe that was not run looks like one that did not pass, and a hang's last case has not had its full time.
+        return Cause(start if hangs else best, _LATE) if self._late() else Cause(best, trigger)
+
+    def _late(self) -> bool:
+        return self.budget.deadline is not None and time.monotonic() > self.budget.deadline
 
     def _alone(self, lab: Lab, failure: Failure) -> Failure | None:
         """Batching changes fusion, so only a case that fails in a graph of its own counts."""

@@ -1,5 +1,7 @@
 """Progress and findings on a terminal, or as plain lines when piped."""
 
+import itertools
+from collections.abc import Mapping
 from types import TracebackType
 
 from rich.console import Console
@@ -49,10 +51,15 @@ class Terminal:
             case events.Explaining(name):
                 self._progress.update(self._bar, description=f"shrinking failures of {name}")
             case events.Finished(name, counts, findings):
-                shown = ", ".join(f"{counts[status]} {status}" for status in Status if counts.get(status))
-                self._print(Text.assemble((name, "bold"), f": {shown or 'no cases'}"))
+                self._print(_counted(name, counts))
                 for finding in findings:
                     self._print(_styled(finding))
+
+    def review(self, counts: Mapping[str, Mapping[Status, int]], result: Result) -> None:
+        """A whole run at once. `counts` are by subject."""
+        for text in (*itertools.starmap(_counted, counts.items()), *map(_styled, result.findings)):
+            self._print(text)
+        self.conclude(result)
 
     def conclude(self, result: Result) -> None:
         *notes, verdict = closing_lines(result).splitlines()
@@ -61,6 +68,11 @@ class Terminal:
 
     def _print(self, text: Text) -> None:
         self._out.print(text, soft_wrap=True)
+
+
+def _counted(name: str, counts: Mapping[Status, int]) -> Text:
+    shown = ", ".join(f"{counts[status]} {status}" for status in Status if counts.get(status))
+    return Text.assemble((name, "bold"), f": {shown or 'no cases'}")
 
 
 def _styled(finding: Finding) -> Text:

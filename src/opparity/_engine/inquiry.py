@@ -1,0 +1,119 @@
+"""From one subject's failures to its claims: shrink them, sort them into causes, and report each cause once."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from opparity._cases.case import Case
+from opparity._cases.generate import Generator
+from opparity._checks.outcome import Outcome
+from opparity._core.vocabulary import Check, Status
+from opparity._engine.bench import Request
+from opparity._engine.failures import Sample
+from opparity._engine.findings import finding_for
+from opparity._engine.journal import Shared
+from opparity._engine.lanes import Lane
+from opparity._engine.plan import Plan
+from opparity._engine.sources import Source
+from opparity._explain import programs
+from opparity._explain.causes import Cause, Explainer
+from opparity._explain.lab import Budget, Evaluate
+from opparity._store.records import Claim
+
+_HANGS, _HANGS_IN_A_COMPILER = 20, 3
+"""How many tries may hang while a hang is shrunk. A compiler's each take its whole allowance."""
+
+
+class Allowance(NamedTuple):
+    """When each stage must be over, in a run with a time limit."""
+
+    shrinking: float | None = None
+    confirming: float | None = None
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    name: str
+    source: Source
+    plan: Plan
+    shared: Shared
+    lane: Lane
+    allowance: Allowance
+
+    def claims(self, sample: Sample, is_reported: Callable[[str], bool]) -> list[Claim]:
+        claims: list[Claim] = []
+        causes = self._explainer(self.source).causes(sample.failures())
+        for found, cases in zip(causes, _sizes(causes, sample), strict=True):
+            source, cause = self._attributed(found)
+            key, finding = self._key(source, cause), None
+            if not is_reported(key) and all(claim.key != key for claim in claims):
+                shared, until = self.shared, self.allowance.confirming
+                finding = replace(
+                    finding_for(cause, source, shared.bench, self.lane, shared.folder, until), cases=cases
+                )
+            claims.append(Claim(key, cases, cause.severity, finding))
+        return claims
+
+    def _attributed(self, cause: Cause) -> tuple[Source, Cause]:
+        """A program that shrank to one call is that operator's finding, if the plain call fails too."""
+        call = programs.single_call(cause.failure.ran)
+        failure = call and self._evaluator(Source(call.op))([call])[0].failure
+        if call is None or failure is None:
+            return self.source, cause
+        (own,) = replace(self._explainer(Source(call.op)), replay=None, free_shapes=True).causes([failure])
+        return Source(call.op), replace(own, members=cause.members)
+
+    def _key(self, source: Source, cause: Cause) -> str:
+        """The same operators failing in the same way are one finding, whichever entry generated them."""
+        failure = cause.failure
+        key: tuple[object, ...] = (self.name if source is self.source else source.name, *cause.key)
+        if programs.is_generated(failure.case) and cause.trigger.key:
+            # Whether a wrong write shows in an input or in an output depends on what the program returns.
+            symptom = failure.mismatch.symptom.replace("input", "output")
+            key = (failure.mismatch.check is Check.GRADIENT, symptom, *cause.trigger.key)
+        return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+
+    def _explainer(self, source: Source) -> Explainer:
+        bench, op, space = self.shared.bench, self.source.entry, self.plan.space
+        width, deadline = bench.target.batch_size, self.allowance.shrinking
+        budget = Budget(40, 400, width, deadline) if width > 1 else Budget(500, 1200, 1, deadline)
+        replay = None
+        if op is not None and space is not None:
+            replay = Generator(op.name, op.generate, space, bench.settings.seed, bench.target.place).replay
+        free_shapes = op is None or op.source == "opinfo"
+        return Explainer(
+            self._evaluator(source), budget, replay, free_shapes, bench.settings.shrink, self._impatient(source)
+        )
+
+    def _evaluator(self, source: Source, patience: float | None = None) -> Evaluate:
+        request = Request(source, self.plan.checks, (), None, f"{self.name}/why", self.allowance.shrinking, patience)
+        return lambda cases: self.lane.evaluate(replace(request, items=tuple(cases)))
+
+    def _impatient(self, source: Source) -> Evaluate:
+        """Takes a twentieth of the limit for a hang, and gives up after a few."""
+        bench = self.shared.bench
+        evaluate = self._evaluator(source, bench.timeout and min(bench.timeout, max(1, bench.timeout / 20)))
+        left = _HANGS_IN_A_COMPILER if bench.target.compile_seconds else _HANGS
+
+        def one_at_a_time(cases: Sequence[Case]) -> list[Outcome]:
+            nonlocal left
+            outcomes = []
+            for case in cases:
+                outcomes += evaluate([case]) if left else [Outcome(None)]
+                left -= outcomes[-1].status is Status.TIMEOUT
+            return outcomes
+
+        return one_at_a_time
+
+
+def _sizes(causes: Sequence[Cause], sample: Sample) -> list[int]:
+    """Failures that were set aside are shared out in the proportions of those that were kept."""
+    sizes = [len(cause.members) for cause in causes]
+    for kind, left in sample.set_aside.items():
+        shares = [sum(member.mismatch.kind == kind for member in cause.members) for cause in causes]
+        for index, share in enumerate(shares):
+            extra = share and left * share // sum(shares[index:])
+            sizes[index] += extra
+            left -= extra
+    return sizes

@@ -1,0 +1,174 @@
+"""A worker process from the outside. Requests and answers are opaque here, so this loads without torch."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import time
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Protocol
+
+MOST_GRAPHS = 250
+MOST_GROWTH = 1536 * 2**20
+"""Compilers never unload what they have built, so a worker is replaced after this many graphs or bytes."""
+
+# Starting a process polls the others, and only one reader gets an exit status from the fork server.
+_REAPING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Question:
+    payload: bytes
+    scope: str = ""
+    """A worn worker is replaced only between scopes, so that its age cannot change a result."""
+    seconds: float | None = None
+    """When these are up the worker is killed."""
+
+
+@dataclass(frozen=True)
+class Death:
+    code: int
+    phase: str
+    positions: list[int]
+    """The cases that it was working on."""
+    output: str
+    poisoned: bool
+    """It left of its own accord, because its device no longer worked."""
+    stalled: float | None = None
+    """If it was killed because the question's time was up, how long it had been in this phase."""
+
+
+Answer = bytes | Death
+
+
+class Worker(Protocol):
+    def ask(self, question: Question) -> Answer: ...
+
+    def close(self) -> None:
+        """May be called while another thread is in `ask`, which then raises InterruptedError."""
+
+
+class LocalWorker:
+    def __init__(self, setup: bytes, root: Path | None = None) -> None:
+        """`root` holds copies of the user's files, when the originals are on another machine."""
+        self._setup, self._root = setup, root
+        self._folder = Path(tempfile.mkdtemp(prefix="opparity-worker-"))
+        self._context = multiprocessing.get_context("forkserver")
+        self._lifeline = self._context.Pipe(duplex=False)
+        self._running: tuple[BaseProcess, Connection] | None = None
+        self._closed = False
+        self._scope, self._graphs, self._growth = "", 0, 0
+
+    def ask(self, question: Question) -> Answer:
+        if question.scope != self._scope and (self._graphs >= MOST_GRAPHS or self._growth >= MOST_GROWTH):
+            self._retire()
+        self._scope = question.scope
+        process, connection = self._running or self._start()
+        (self._folder / "crumb").write_bytes(b"")
+        with contextlib.suppress(EOFError, OSError):
+            connection.send_bytes(question.payload)
+            ready = wait([connection, process.sentinel], question.seconds)
+            if not ready:
+                stalled = time.time() - (self._folder / "crumb").stat().st_mtime
+                return replace(self._death(self._stop()), stalled=stalled)
+            if connection in ready:
+                graphs, self._growth = connection.recv()
+                self._graphs += graphs
+                return connection.recv_bytes()
+        # It closes its end an instant before it has an exit status of its own.
+        wait([process.sentinel], 5)
+        return self._death(self._stop())
+
+    def close(self) -> None:
+        self._closed = True
+        if running := self._running:
+            kill_session(running[0].pid)
+        self._lifeline[1].close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        self._refuse_if_closed()
+        ours, theirs = self._context.Pipe()
+        arguments = (self._setup, self._folder, self._root, theirs, self._lifeline[0])
+        process = self._context.Process(target=_serve, args=arguments)
+        with theirs, _REAPING:
+            process.start()
+        self._running = process, ours
+        return self._running
+
+    def _stop(self) -> int:
+        if self._running is None:
+            return 0
+        (process, connection), self._running, self._growth = self._running, None, 0
+        kill_session(process.pid)
+        with connection, _REAPING:
+            process.kill()
+            process.join()
+            code = process.exitcode or 0
+            process.close()
+        shutil.rmtree(self._folder / "tmp", ignore_errors=True)
+        return code
+
+    def _retire(self) -> None:
+        """Workers after the first 250 graphs get a disk cache of their own, so a long sweep cannot fill the disk."""
+        self._stop()
+        if self._graphs >= MOST_GRAPHS:
+            shutil.rmtree(self._folder / "cache", ignore_errors=True)
+            (self._folder / "cache").mkdir()
+            self._graphs = 0
+
+    def _death(self, code: int) -> Death:
+        self._refuse_if_closed()
+        phase, positions, poisoned, output = "judge", [], False, ""
+        with contextlib.suppress(OSError, ValueError):
+            with (self._folder / "log").open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+                output = log.read().decode(errors="replace")
+            phase, positions, poisoned = json.loads((self._folder / "crumb").read_bytes().partition(b"\n")[0])
+        return Death(code, phase, positions, output, poisoned)
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise InterruptedError("The worker is closed.")
+
+
+def kill_session(leader: int | None) -> None:
+    """The worker and whatever it started: compilers, ranks, and repros in process groups of their own."""
+    if leader is None:
+        return
+    pids = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if pid != os.getpid() and os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
+    if os.getpgrp() != leader:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _serve(setup: bytes, folder: Path, root: Path | None, connection: Connection, lifeline: Connection) -> None:
+    os.setsid()
+    if os.fork() == 0:
+        connection.close()
+        _guard(lifeline, folder)
+    from opparity._engine import worker
+
+    worker.serve(setup, folder, root, connection)
+
+
+def _guard(lifeline: Connection, folder: Path) -> None:
+    """Cleans up when the coordinator is gone. A thread could not, while a kernel hangs with the GIL held."""
+    try:
+        with contextlib.suppress(EOFError, OSError):
+            lifeline.recv()
+        kill_session(os.getsid(0))
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,89 @@
+"""Writes a run folder. Results are only ever appended, so a run can be stopped at any instant."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from opparity._core.errors import UsageError
+from opparity._store import reading, records
+from opparity._store.reading import HEADER, REPROS, RESULTS
+from opparity._store.records import Header, Planned, Record
+
+_PARTIAL = f"{HEADER}.partial"
+
+
+class RunFolder:
+    def __init__(self, path: Path, resume: bool) -> None:
+        """Takes the folder's lock, which the system releases however this process ends."""
+        self.path, self.repros = path, path / REPROS
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._refuse_foreign()
+            self._log = (path / RESULTS).open("a+b", buffering=0)
+        except OSError as error:
+            raise UsageError(f"--out {path} cannot be used as a folder: {error.strerror}.") from None
+        try:
+            self._lock()
+            self.earlier = reading.header_of(path) if (path / HEADER).exists() else None
+            if self.earlier and not resume:
+                raise UsageError(f"{path} already holds a run. Continue it with --resume, or name another folder.")
+        except UsageError:
+            self.close()
+            raise
+        self._holds_results = self.earlier is not None
+
+    def begin(self, header: Header) -> None:
+        if self.earlier is None:
+            with (self.path / _PARTIAL).open("wb") as file:
+                file.write(records.sealed(header, indent=1))
+                file.flush()
+                os.fsync(file.fileno())
+            (self.path / _PARTIAL).rename(self.path / HEADER)
+            return
+        found = reading.differences(self.earlier, header)
+        found += [f"the folder holds shard {self.earlier.shard}"] * (self.earlier.shard != header.shard)
+        if found:
+            raise UsageError(f"This is not the run that {self.path} holds, so it cannot resume it: {'; '.join(found)}.")
+
+    def replay(self, take: Callable[[Record], None]) -> None:
+        """Feed the earlier records to `take`, and leave the log ready for the next."""
+        size = reading.replay(self.path, take)
+        self._log.truncate(size)
+        if size and os.pread(self._log.fileno(), 1, size - 1) != b"\n":
+            self._log.write(b"\n")
+
+    def append(self, record: Record) -> None:
+        left = memoryview(records.sealed(reading.relocated(record, lambda repro: Path(REPROS, repro.name))))
+        while left:
+            left = left[self._log.write(left) :]
+        self._holds_results |= not isinstance(record, Planned)
+
+    def give_up(self) -> None:
+        """After a refusal, so that the corrected command can use the same folder."""
+        if not self._holds_results:
+            for name in (HEADER, RESULTS):
+                (self.path / name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._log:
+            os.fsync(self._log.fileno())
+
+    def _refuse_foreign(self) -> None:
+        if (self.path / HEADER).exists():
+            reading.header_of(self.path)
+            return
+        # A run that was killed as it began leaves an empty log, and perhaps half a header.
+        ours = (self.path / RESULTS).is_file() and not (self.path / RESULTS).stat().st_size
+        names = sorted({entry.name for entry in self.path.iterdir()} - ({RESULTS, _PARTIAL} if ours else set()))
+        if names:
+            raise UsageError(f"--out {self.path} holds other files, such as {names[0]}. Name a new or empty folder.")
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"{self.path} is in use by another run. Wait for it, or name another folder.") from None
+        except OSError as error:
+            raise UsageError(f"{self.path} is on a file system that cannot lock it: {error.strerror}.") from None

@@ -1,0 +1,128 @@
+"""Opens run folders: one, or the shards of one run."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from opparity._core.errors import UsageError
+from opparity._core.result import Result
+from opparity._store import records
+from opparity._store.ledger import Ledger
+from opparity._store.records import Finished, Header, Record
+
+HEADER, RESULTS, REPROS = "run.json", "results.jsonl", "repros"
+
+
+class Run(NamedTuple):
+    header: Header
+    ledger: Ledger
+    result: Result
+
+
+def open_run(folders: Sequence[Path]) -> Run:
+    headers = [header_of(folder) for folder in folders]
+    first, seen = headers[0], dict[int, Path]()
+    for folder, header in zip(folders, headers, strict=True):
+        if found := differences(first, header) + _differing("shards", first.shard.count, header.shard.count):
+            raise UsageError(f"{folders[0]} and {folder} are not shards of one run: {'; '.join(found)}.")
+        if header.shard.index in seen:
+            raise UsageError(f"{seen[header.shard.index]} and {folder} both hold shard {header.shard}.")
+        seen[header.shard.index] = folder
+    ledger = Ledger(entry.name for entry in first.sweep.subjects)
+    for folder in folders:
+        replay(folder, ledger.add)
+    count = first.shard.count
+    absent = [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]
+    notes = [f"no folder was given for shard {', '.join(absent)}"] * bool(absent)
+    return Run(first, ledger, ledger.result(first.sweep.settings, [*first.notes, *notes]))
+
+
+def header_of(folder: Path) -> Header:
+    path = folder / HEADER
+    if not path.is_file():
+        raise UsageError(f"{folder} is not a run folder: it has no {HEADER}. `opparity check --out DIR` makes one.")
+    try:
+        data = json.loads(path.read_bytes())
+        if not isinstance(data, dict) or data.get("format") != records.FORMAT:
+            raise ValueError("opparity did not write it")
+        if (version := data.get("version")) == records.VERSION:
+            return records.unsealed(data, Header)
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read: {_cause(error)}.") from None
+    raise UsageError(f"{path} has format version {version!r}, and this opparity reads {records.VERSION}. Upgrade it.")
+
+
+def replay(folder: Path, take: Callable[[Record], None]) -> int:
+    """Feed each record to `take`. Returns the bytes that they fill, which leaves out a line that was cut short."""
+    path, size = folder / RESULTS, 0
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            if line.strip():
+                record = records.unsealed(json.loads(line), Record)
+                take(relocated(record, lambda repro: folder.resolve() / REPROS / repro.name))
+        except (ValueError, RecursionError) as error:
+            if not line.endswith(b"\n"):
+                break
+            advice = "Delete that line and all after it, and --resume does their work again."
+            raise UsageError(f"{path} is damaged at line {number}: {_cause(error)}. {advice}") from None
+        size += len(line)
+    return size
+
+
+def relocated(record: Record, move: Callable[[Path], Path]) -> Record:
+    """Repros are stored by relative path, so that a folder can be moved."""
+    if not isinstance(record, Finished):
+        return record
+    claims = (
+        structs.replace(claim, finding=dataclasses.replace(claim.finding, repro=move(claim.finding.repro)))
+        if claim.finding
+        else claim
+        for claim in record.claims
+    )
+    return structs.replace(record, claims=tuple(claims))
+
+
+def differences(first: Header, second: Header) -> list[str]:
+    """What would make their results differ. Where the user's files lie does not."""
+    one, other = _conditions(first), _conditions(second)
+    found = [text for name in one | other for text in _differing(name, one.get(name), other.get(name))]
+    if _subjects(first) != _subjects(second):
+        found.append("the operators or subjects differ")
+    files = first.sweep.files, second.sweep.files
+    changed = [name for name in files[0] | files[1] if files[0].get(name) != files[1].get(name)]
+    return found + [f"the contents of {name} differ" for name in changed]
+
+
+def _conditions(header: Header) -> dict[str, Any]:
+    sweep = header.sweep
+    settings = records.plain(sweep.settings) | {"checks": sweep.settings.checks and sorted(sweep.settings.checks)}
+    imports = [Path(name).name for name in sweep.imports]
+    return records.plain(settings | {"imports": imports, "timeout": sweep.timeout, "time": sweep.time}) | {
+        name: version for name, version in header.versions.items() if name != "python"
+    }
+
+
+def _subjects(header: Header) -> list[tuple[Any, ...]]:
+    return [(entry.name, entry.op, entry.symbol) for entry in header.sweep.subjects]
+
+
+def _differing(name: str, one: Any, other: Any) -> list[str]:
+    return [f"{name} is {one} in one and {other} in the other"] * (one != other)
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from file
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError):
+        return "it is not valid JSON"
+    return str(error.strerror if isinstance(error, OSError) else error)
