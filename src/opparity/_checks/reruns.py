@@ -94,7 +94,7 @@ def relative_error(trial: Trial, value: torch.Tensor) -> float:
 
 def envelope(trial: Trial, slot: Slot) -> torch.Tensor:
     """The error that the judge would allow in each element under the reference's draws."""
-    return WIDTH * trial.judge.envelope.first.get(slot, torch.zeros(1)) + (trial.settings.atol or 0)
+    return WIDTH * trial.judge.envelope(slot).first.get(slot, torch.zeros(1)) + (trial.settings.atol or 0)
 
 
 def difference(trial: Trial, slot: Slot, first: torch.Tensor, second: torch.Tensor) -> float | None:

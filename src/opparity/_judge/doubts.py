@@ -18,7 +18,7 @@ class Audit:
         """Whether an operator picked among tied elements, so that the gradient may go to any of them."""
         self.kinks = False
         """Whether a maximum or the like met a tie, where both one-sided slopes can differ from the gradient."""
-        self.factorises = False
+        self.poles = False
         self.depth = 1.0
         self.squares_out_of_range = False
         """Whether a fused operator that may square its arguments would leave the range by doing so."""
@@ -26,7 +26,7 @@ class Audit:
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
         self.depth = max(self.depth, meaning.depth)
-        self.factorises |= meaning.dense and "fft" not in meaning.name
+        self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
             values = leaves(arguments, torch.Tensor)[0]
             tied = not values.is_complex() and values.unique().numel() < values.numel()

@@ -24,6 +24,7 @@ _OTHER_LIBRARY = 1e-9
 _EAGER_SHARE = 0.25
 _BEYOND_DOUBT = 100
 """A quarter of the elements this many times too far off need no more reruns."""
+_MARGIN = 2
 _LONG = 256
 """Below this depth the envelope covers even a sum that drifts."""
 _SMALL = 0.01
@@ -93,7 +94,7 @@ class Judge:
     def oracle(self) -> Oracle:
         return oracle_for(self._experiment, self._grants)
 
-    def _envelope(self, slot: Slot) -> Envelope:
+    def envelope(self, slot: Slot) -> Envelope:
         """One for all the values of a kind, except that few inputs are written."""
         group = slot if slot.kind == "input" else slot.kind
         if group not in self._envelopes:
@@ -116,10 +117,12 @@ class Judge:
         exact = self.oracle.values.get(slot)
         if exact is None or exact.shape != got.shape:
             return Verdict(doubt=None if agrees else "rounding decides the shape of the result")
-        comparison = self._comparison(slot, got, exact if expected is None else expected, eager)
+        comparison = self._comparison(
+            slot, got, exact if expected is None else expected.where(expected.isfinite(), exact), eager
+        )
         if expected is not None and inexact(got.dtype):
             size = expected.abs().nan_to_num(0, 0, 0)
-            comparison = replace(comparison, slack=comparison.slack + _OTHER_LIBRARY * (size + size.median()))
+            comparison = replace(comparison, slack=comparison.slack + _OTHER_LIBRARY * (size + size.mean()))
         if self._settings.rtol is not None or self._settings.atol is not None:
             return self._by_tolerance(comparison)
         verdict = self._by_envelope(slot, comparison, measure)
@@ -138,6 +141,8 @@ class Judge:
         eager_error = torch.zeros_like(error)
         if eager is not None:
             error = error.masked_fill((got == eager) | ((got != got) & (eager != eager)), 0)
+            if not (self.oracle.normalises or dtype.is_complex):
+                error = error.masked_fill((got != got) & expected.isinf() & (eager == expected), torch.inf)
             eager_error = _distance(eager, expected, dtype, loose) * inexact(dtype)
         if slot.kind in ("gradient", "second"):
             # There is no derivative at an infinite input or of an infinite size, only conventions.
@@ -167,13 +172,13 @@ class Judge:
             return self._blame(slot, c, wrong, spread)
         if not close and _swamped(c, allowed):
             return Verdict(doubt=SWAMPED)
-        eager_is_off = measure and c.eager_exceeds(spread) and c.eager_exceeds(self._envelope(slot).full[slot])
+        eager_is_off = measure and c.eager_exceeds(spread) and c.eager_exceeds(self.envelope(slot).full[slot])
         note = "eager itself is further from float64 than rounding explains" if eager_is_off else None
         return Verdict(resolution=_resolution(c, allowed, 0.5) if measure else None, note=note)
 
     def _spread(self, slot: Slot, c: _Comparison) -> torch.Tensor:
         """The cheapest envelope that settles the matter."""
-        envelope = self._envelope(slot)
+        envelope = self.envelope(slot)
         if (c.error <= c.allowed(envelope.first[slot])).all():
             return envelope.first[slot]
         far_outside = c.error > _BEYOND_DOUBT * c.allowed(envelope.rough[slot])
@@ -181,7 +186,7 @@ class Judge:
 
     def _blame(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, spread: torch.Tensor) -> Verdict:
         """Rule out everything that is not the subject's fault."""
-        audit, envelope, allowed = self.oracle.audit, self._envelope(slot), c.allowed(spread)
+        audit, envelope, allowed = self.oracle.audit, self.envelope(slot), c.allowed(spread)
         if doubt := audit.doubt or self._derivative_doubt(slot):
             return Verdict(doubt=doubt)
         if envelope.diverged:
@@ -191,8 +196,8 @@ class Judge:
         if self.extreme_inputs and all(values.isfinite().all() for values in self._inputs.values()):
             # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
             wrong &= ~c.expected.isnan()
-        if audit.factorises and (~c.got.isfinite() & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
-            return Verdict(doubt="the matrix is singular to working precision")
+        if audit.poles and (~c.got.isfinite() & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
+            return Verdict(doubt="rounding may land on a pole or a singular matrix")
         if not wrong.any():
             return Verdict(doubt="an intermediate overflows or underflows, in eager too")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
@@ -202,6 +207,8 @@ class Judge:
             slot.kind == "second" and deviation and deviation.small
         ):
             return Verdict(doubt="PyTorch takes another path while it is being recorded")
+        if deviation and deviation.small and (c.error <= _MARGIN * allowed).all():
+            return Verdict(doubt="a small error lies just outside the envelope, which is only an estimate")
         return Verdict(deviation)
 
     def _recording_differs(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> bool:

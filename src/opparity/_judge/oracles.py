@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -26,6 +27,9 @@ class Oracle(Protocol):
     weakness: str | None
     """Why this oracle is milder than the full one."""
     accumulates: bool
+    """Whether the order of its steps may decide between NaN and infinity."""
+    normalises: bool
+    """Whether it takes running means or factorises, which honestly turns an infinity into NaN."""
     has_derivative: bool
     """Whether `nudged` is accurate enough to difference, and its derivative is meant to be the gradient."""
 
@@ -70,6 +74,9 @@ class TapeOracle:
         self.values = self._run(exact, Style(), list(self._refs))
         self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
         self.accumulates = any(node.semantics.fused for node in self._tape.nodes)
+        self.normalises = any(
+            n.semantics.dense or re.search("var|std|norm", n.semantics.name) for n in self._tape.nodes
+        )
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
 
     @cached_property
@@ -138,7 +145,7 @@ class TapeOracle:
 class BlackBoxOracle:
     """Jitters only the inputs and outputs, and takes the longest axis for the depth."""
 
-    accumulates = True
+    accumulates = normalises = True
 
     def __init__(self, experiment: Experiment, grants: Grants, reason: str) -> None:
         self._experiment, self._grants = experiment, grants

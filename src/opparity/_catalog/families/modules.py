@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opparity._cases.draw import Arguments, Draw, call
+from opparity._catalog.families.normalization import crashes_group_norm
 from opparity._catalog.stateful import module, module_op
 
 Both = tuple[Arguments, Arguments]
@@ -83,7 +84,7 @@ module("nn.LayerNorm", lambda d: _trailing_norm(d, bias=d.maybe(True, False)))
 module("nn.RMSNorm", _trailing_norm)
 
 
-@module_op("nn.GroupNorm")
+@module_op("nn.GroupNorm", fatal=crashes_group_norm)
 def _group_norm(d: Draw) -> Both:
     groups = d.size(1, 35)
     channels = groups * d.size(1, 129)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opparity._cases.case import Domain
+from opparity._cases.case import Case, Domain
 from opparity._cases.draw import Arguments, Draw, at_least, call
 from opparity._catalog.op import FLOATS, INEXACT, op
 
@@ -113,7 +113,13 @@ def rms_norm(d: Draw) -> Arguments:
     return call(d.tensor(shape), normalized, weight=d.maybe(True) and d.tensor(normalized), eps=_eps(d))
 
 
-@op("F.group_norm", dtypes=FLOATS, numpy=_numpy_group_norm)
+def crashes_group_norm(case: Case) -> bool:
+    """The channels-last backward kernel writes the input's gradient even when nothing asked for one."""
+    x = case.tensors["x"]
+    return case.backward is not None and not x.requires_grad and x.layout != "contiguous"
+
+
+@op("F.group_norm", fatal=crashes_group_norm, dtypes=FLOATS, numpy=_numpy_group_norm)
 def group_norm(d: Draw) -> Arguments:
     batch, groups, members, spatial = d.size(), d.size(1), d.size(1), d.shape((1, 2, 0, 3), least=1)
     if batch * members * math.prod(spatial) == 1:
