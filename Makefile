@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint docs
+.PHONY: bench demo test lint docs
 
 # Exit status 1 means findings, which is what the demo is there to show.
 demo: $(VENV)/.run
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/opparity ops --json | $(BIN)/python -m opparity._report.operator_table docs/operators.md
 	$(BIN)/python -m opparity._profile.costs.documentation docs/costs.md
+
+# One at a time, or larger: make bench BENCH="inductor --operators 12"
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/speed.py $(BENCH)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,1 @@
+"""The rows as text, CSV, JSON and HTML."""

@@ -1,0 +1,54 @@
+"""One HTML file with no scripts and no requests: a roofline, time by module, and the table."""
+
+from collections.abc import Sequence
+from importlib import resources
+from typing import NamedTuple
+
+import jinja2
+
+from opparity._profile.rows import Direction, Row
+from opparity._profile.totals import By, overall, totals
+from opparity._profile.views import roofline, table, text
+
+_MODULES = 30
+
+
+class Bar(NamedTuple):
+    name: str
+    forward: int
+    backward: int
+
+    @property
+    def ns(self) -> int:
+        return self.forward + self.backward
+
+
+def render(title: str, rows: Sequence[Row], peaks: roofline.Peaks, wall_ns: int | None = None) -> str:
+    whole, operators = overall(rows), totals(rows, By.OP)
+    header, body, numeric = table.cells(operators, By.OP, whole)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"amount": text.amount, "duration": text.duration, "share": text.share}
+    template = resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        title=title,
+        notes=table.notes(rows, whole, wall_ns),
+        peaks=peaks,
+        picture=roofline.draw(operators, peaks),
+        frame=roofline,
+        bars=_bars(rows),
+        whole=whole,
+        header=header,
+        body=body,
+        numeric=numeric,
+    )
+
+
+def _bars(rows: Sequence[Row]) -> list[Bar]:
+    times: dict[str, dict[Direction | None, int]] = {}
+    for total in totals(rows, By.MODULE):
+        times.setdefault(total.module or table.NO_MODULE, {})[total.direction] = total.ns
+    bars = [Bar(name, ns.get(Direction.FORWARD, 0), ns.get(Direction.BACKWARD, 0)) for name, ns in times.items()]
+    bars = sorted((bar for bar in bars if bar.ns), key=lambda bar: -bar.ns)
+    if len(rest := bars[_MODULES:]) > 1:
+        bars[_MODULES:] = [Bar(f"({len(rest)} others)", sum(b.forward for b in rest), sum(b.backward for b in rest))]
+    return bars
