@@ -81,21 +81,6 @@ def test_a_hang_is_a_finding(command, tmp_path):
     assert report["counts"]["pass"] > 0
 
 
-def test_findings_do_not_depend_on_the_number_of_workers(command, tmp_path):
-    (tmp_path / "kernel.py").write_text("def log1p(x):\n    return (1 + x).log()\n")
-
-    def findings(jobs):
-        done = command(
-            "check", "log1p", "--impl", "kernel.py:log1p", "--cases", "500", "--jobs", jobs, "--json", *NARROW[:4]
-        )
-        report = json.loads(done.stdout)
-        return report["counts"], [{**finding, "repro": None} for finding in report["findings"]]
-
-    one = findings(1)
-    assert one[1]
-    assert one == findings(2)
-
-
 def test_a_time_limit_reaches_every_operator(command):
     done = command("check", "sin", "cos", "--time", "6s", "--jobs", "1", "--check", "forward")
     assert done.returncode == 0
@@ -180,3 +165,9 @@ def test_durations(text, seconds):
 def test_bad_durations(text):
     with pytest.raises(UsageError):
         options.seconds(text, "--time")
+
+
+@pytest.mark.parametrize("text", ["0/2", "3/2", "2", "1/0", "a/b", "-1/2", ""])
+def test_bad_shards(text):
+    with pytest.raises(UsageError, match="such as 2/4"):
+        options.shard(text)

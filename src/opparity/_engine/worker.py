@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import faulthandler
+import gc
 import importlib
 import logging
 import os
@@ -127,6 +128,8 @@ def preload() -> None:
     lookup.native()
     importlib.import_module("torch._dynamo")
     private.settle_inductor_folders()
+    # A collection in a worker would otherwise visit, and so copy, every object of these modules.
+    gc.freeze()
 
 
 def _settle(folder: Path) -> None:
