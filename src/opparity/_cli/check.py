@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from opparity._cli import options
+from opparity._cli import locate, options
 from opparity._cli.request import DEFAULT_TIMEOUT, Request
 from opparity._core.errors import UsageError
 from opparity._core.settings import settings_from
@@ -25,6 +25,9 @@ def check(
         Argument(metavar="[OP | GLOB | @FAMILY | FILE.py]...", help="What to check. By default, the whole catalog."),
     ] = None,
     impl: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own version of the operator.")] = None,
+    workload: Annotated[
+        str | None, Option("--from", metavar="FILE.py", help="Run this script, and check just the calls that it makes.")
+    ] = None,
     checks: Annotated[
         list[str] | None,
         Option(
@@ -81,6 +84,12 @@ def check(
         None if time is None else options.seconds(time, "--time"),
         options.shard(shard),
     )
+    if workload is not None:
+        if resume or scheduler:
+            raise UsageError(
+                "--from runs on this machine and keeps no run folder, so it takes no --resume or --scheduler."
+            )
+        raise locate.check_workload(workload, request, out, as_json)
     if resume and out is None:
         raise UsageError("--resume needs --out DIR, the folder of the run to continue.")
 

@@ -4,13 +4,14 @@ import contextlib
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from opparity._cli import options
-from opparity._core import events
+from opparity._cli.request import Request
 from opparity._core.errors import UsageError, summary
 from opparity._core.result import Result
 from opparity._core.settings import Settings, settings_from
@@ -59,9 +60,16 @@ def locate(
     raise _report(work, path.name, settings, imports or (), limit, as_json)
 
 
-def check_workload(
-    path: Path, settings: Settings, imports: Sequence[str], timeout: float, out: Path | None, as_json: bool
-) -> Exit:
+def check_workload(file: str, request: Request, out: Path | None, as_json: bool) -> Exit:
+    settings, path = request.settings, options.existing_file(file)
+    if request != replace(Request(), settings=settings, imports=request.imports, timeout=request.timeout):
+        raise UsageError(
+            "--from checks the calls that its file makes, so it takes no operator, --impl, --time or --shard."
+        )
+    if settings.huge:
+        raise UsageError("--from keeps the shapes that its file uses, so it takes no --huge.")
+    options.verify_folder(out)
+
     def work(bench: "Bench", lane: "Lane") -> Result:
         from opparity._engine import plan
         from opparity._engine.findings import ReproFolder
@@ -70,7 +78,7 @@ def check_workload(
         plan.dtypes_named(settings.dtypes or ())
         return harvesting.check(_calls_of(path, settings.seed), bench, lane, ReproFolder(out))
 
-    return _report(work, path.name, settings, imports, timeout, as_json)
+    return _report(work, path.name, settings, request.imports, request.timeout, as_json)
 
 
 def _report(
@@ -99,8 +107,7 @@ def _report(
             result = work(bench, lane)
         errors = Console(stderr=True)
         terminal = Terminal(errors if as_json else Console(file=stdout), errors, endless=False)
-        terminal(events.Finished(name, result.counts, result.findings))
-        terminal.conclude(result)
+        terminal.review({name: result.counts}, result)
         if as_json:
             options.print_json(json.of_result(result), stdout)
     return options.exit_with(result.status)
@@ -110,10 +117,10 @@ def _calls_of(path: Path, seed: int) -> list["Case"]:
     """A subject file gives the calls of `fn`. Any other file is run as a script."""
     import torch
 
-    from opparity._engine.sources import Source, _refuse_other_encodings
+    from opparity._engine.sources import Source, refuse_other_encodings
     from opparity._locate import harvesting
 
-    _refuse_other_encodings(path)
+    refuse_other_encodings(path)
     collector = harvesting.Collector()
     torch.manual_seed(seed)
     try:
@@ -121,7 +128,8 @@ def _calls_of(path: Path, seed: int) -> list["Case"]:
             harvesting.run_subject(Source(file=path).load(seed), collector)
         else:
             sys.argv, sys.path[:0] = [str(path)], [str(path.parent)]
-            with collector.collecting():
+            # The script may change the folder, in which `--out` and `--import` are looked for.
+            with contextlib.chdir(Path.cwd()), collector.collecting():
                 runpy.run_path(str(path), run_name="__main__")
     except UsageError:
         raise

@@ -94,7 +94,7 @@ def load_file(path: Path) -> ModuleType:
     """Import a file of any name, with its folder on the path as when it is run."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
-    _refuse_other_encodings(path)
+    refuse_other_encodings(path)
     name = "opparity_subject_" + "".join(c if c.isalnum() else "_" for c in path.stem)
     spec = importlib.util.spec_from_file_location(
         name, path, loader=importlib.machinery.SourceFileLoader(name, str(path))
@@ -122,7 +122,7 @@ def import_extension(name: str) -> None:
         raise _in_users_code(f"The module {name} could not be imported", error) from None
 
 
-def _refuse_other_encodings(path: Path) -> None:
+def refuse_other_encodings(path: Path) -> None:
     try:
         with path.open("rb") as file:
             start = file.read(2)

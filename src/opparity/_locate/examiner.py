@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from opparity._cases.case import Case, Drawn, Tensor
 from opparity._checks.outcome import Failure, Outcome
-from opparity._checks.runner import Runner
 from opparity._core.result import Finding
 from opparity._core.vocabulary import Check, Status
 from opparity._engine.bench import Bench, Request
@@ -26,6 +25,7 @@ class Examiner:
     def __init__(self, bench: Bench, lane: Lane, folder: ReproFolder, checks: frozenset[Check]) -> None:
         self.bench, self.checks, self.tally = bench, checks, Tally()
         self._lane, self._folder = lane, folder
+        self._scope = 0
 
     def judge(self, source: Source, cases: Sequence[Case]) -> list[Outcome]:
         """For each case, the worst outcome among the target's own variants of it, such as its shardings."""
@@ -45,7 +45,7 @@ class Examiner:
 
     def forget_graphs(self) -> None:
         """A kept graph holds several copies of its weights."""
-        self._lane.call(_forget_graphs)
+        self._scope += 1
 
     def explain(self, name: str, failures: Sequence[Failure]) -> Iterator[tuple[Finding, list[int]]]:
         """Each cause, shrunk and with a repro, and the positions of the failures that are put down to it."""
@@ -65,7 +65,7 @@ class Examiner:
         return finding_for(cause, source, self.bench, LocalLane(self.bench), self._folder)
 
     def _evaluate(self, source: Source, cases: Sequence[Case]) -> list[Outcome]:
-        return self._lane.evaluate(Request(source, self.checks, tuple(cases)))
+        return self._lane.evaluate(Request(source, self.checks, tuple(cases), scope=f"stage {self._scope}"))
 
     def _as_plain_calls(self, failures: Sequence[Failure]) -> tuple[Source, Sequence[Failure]]:
         """A catalog operator's own case has its keywords ablated, and a repro that reads as the model does."""
@@ -104,7 +104,3 @@ def _is_stored(tensor: Tensor) -> bool:
 
 def _rank(outcome: Outcome) -> int:
     return _WORST_FIRST.index(outcome.status) if outcome.status in _WORST_FIRST else len(_WORST_FIRST)
-
-
-def _forget_graphs(bench: Bench) -> None:
-    bench.runner = Runner(bench.target, bench.settings)
