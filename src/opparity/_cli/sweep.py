@@ -50,8 +50,7 @@ class Means:
 def run(request: Request, means: Means, emit: events.Subscriber) -> Result:
     plan.dtypes_named(request.settings.dtypes or ())
     bench = Bench(request.settings, request.imports, request.timeout, elsewhere=means.scheduler is not None)
-    sources = [Source(entry.op, entry.file, entry.symbol) for entry in request.entries] or _sources(request)
-    sources = [replace(source, limited=not request.settings.huge) for source in sources]
+    sources = sources_of(request)
     if request.shard.index > len(sources):
         raise UsageError(f"Shard {request.shard} is empty: shards are split by operator, and there are {len(sources)}.")
     files = _files(sources, request.imports) if means.store or means.scheduler else {}
@@ -68,9 +67,15 @@ def run(request: Request, means: Means, emit: events.Subscriber) -> Result:
             # Loading PyTorch counts against the limit, but never takes more than half of it.
             lanes[-1].call(Bench.ready)
             began = max(began, time.monotonic() - request.time / 2)
-        repros = ReproFolder(means.store and means.store.repros)
+        repros = ReproFolder(means.store.repros if means.store else None)
         shared = Shared(bench, repros, emit, request.time, began, means.store, request.shard)
         return schedule.run(sources, shared, lanes, threaded=True)
+
+
+def sources_of(request: Request) -> list[Source]:
+    """Those of all shards."""
+    sources = [Source(entry.op, entry.file, entry.symbol) for entry in request.entries] or _sources(request)
+    return [replace(source, limited=not request.settings.huge) for source in sources]
 
 
 def _sources(request: Request) -> list[Source]:

@@ -58,8 +58,7 @@ class Inquiry:
     def _attributed(self, cause: Cause) -> tuple[Source, Cause]:
         """A program that shrank to one call is that operator's finding, if the plain call fails too."""
         call = programs.single_call(cause.failure.ran)
-        failure = call and self._evaluator(Source(call.op))([call])[0].failure
-        if call is None or failure is None:
+        if call is None or (failure := self._evaluator(Source(call.op))([call])[0].failure) is None:
             return self.source, cause
         (own,) = replace(self._explainer(Source(call.op)), replay=None, free_shapes=True).causes([failure])
         return Source(call.op), replace(own, members=cause.members)
