@@ -37,6 +37,8 @@ class Linker:
         if forward and (row.module is None or (row.module, row.source) == (forward.module, forward.source)):
             row.forward, row.module = forward.index, forward.module
             row.source, row.layer = forward.source or row.source, row.layer or forward.layer
+            if row.node and _stem(row.node.name) == _stem(forward.op):
+                row.node = row.node._replace(seq=forward.own_seq)
 
     def _forward(self, process: int | None, node: Node) -> Row | None:
         if (seq := node.seq) is None:

@@ -14,7 +14,7 @@ What [the profiler](profile.md) counts for each ATen operator. `make docs` gener
 
 - A multiply-add is 2 FLOPs. Any other arithmetic operation, comparison or elementary function (`exp`, `erf`, `sigmoid`)
   is 1, on integers too. Counts for products and convolutions are exact. The others count the textbook formula, not the
-  instructions of a kernel, and a flag that only varies it (`alpha`, `approximate`) does not change them.
+  instructions of a kernel, and a flag that only varies it (`approximate`, `beta`) does not change them.
 - Bytes are the least traffic that the call needs: each input that it uses read once, and each result written once. An
   expanded axis is read once. Caches, workspaces, and what is saved only for the backward pass by fused attention,
   recurrent layers and norms are left out.

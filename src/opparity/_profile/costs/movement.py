@@ -25,7 +25,8 @@ def _itemsize(dtype: Any, default: float) -> float:
 
 
 @model(
-    "clone flip roll rot90 native_channel_shuffle tril triu pixel_shuffle pixel_unshuffle channel_shuffle lift_fresh_copy _pin_memory"
+    "clone flip roll rot90 native_channel_shuffle tril triu"
+    " pixel_shuffle pixel_unshuffle channel_shuffle lift_fresh_copy _pin_memory"
 )
 def rearranged(x: Tensor, *_: Any) -> Count:
     """0."""

@@ -34,7 +34,7 @@ _each(1, 1, "special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_
 _each(1, 1, "special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0")
 _each(1, 1, "special_modified_bessel_k1 special_spherical_bessel_j0")
 _each(1, 1, "isnan isinf isposinf isneginf signbit logical_not", result=1)
-_each(1, 2, "add sub rsub mul div ldexp floor_divide remainder fmod pow atan2 hypot copysign nextafter")
+_each(1, 2, "mul div ldexp floor_divide remainder fmod pow atan2 hypot copysign nextafter")
 _each(1, 2, "maximum minimum fmax fmin clamp_min clamp_max heaviside gcd lcm igamma igammac masked_fill")
 _each(1, 2, "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__ __rshift__")
 _each(1, 2, "threshold_backward special_zeta polygamma")
@@ -51,6 +51,12 @@ _each(4, 1, "hardsigmoid softplus mish")
 _each(5, 1, "hardswish gelu log_sigmoid_forward")
 _each(5, 2, "logaddexp logaddexp2 silu_backward softplus_backward hardswish_backward log_sigmoid_backward")
 _each(10, 2, "gelu_backward mish_backward")
+
+
+@model("add sub rsub")
+def add(a: Tensor, b: Any, alpha: Any = 1, *_: Any) -> Count:
+    """1 per element, or 2 with an `alpha`."""
+    return elementwise(2 if isinstance(alpha, int | float) and alpha != 1 else 1, (a, b))
 
 
 @model("elu_backward")

@@ -27,7 +27,7 @@ def timing(rows: list[Row]) -> Iterator[bool]:
     if not accelerators() or private.is_profiling():
         yield False
         return
-    profiler = torch.profiler.profile(activities=[ProfilerActivity.CPU, *accelerators()])
+    profiler = torch.profiler.profile(activities=accelerators() | {ProfilerActivity.CPU})
     profiler.start()
     try:
         yield True

@@ -97,5 +97,5 @@ def _kernel_notes(rows: Sequence[Row], whole: Total) -> list[str]:
     if transfers:
         lines.append(f"Transfers (memcpy, memset): {transfers:,} in {whole.transfer_ns:,} ns.")
     if strays := sum(op == NO_OPERATOR for op, _ in kernels):
-        lines.append(f"{strays:,} of these had no recorded operator: see {NO_OPERATOR}.")
+        lines.append(f"Launched by no recorded operator, or before the trace began: {strays:,}, under {NO_OPERATOR}.")
     return lines
