@@ -83,7 +83,7 @@ class Differences:
             # So steep that the step may have crossed a pole.
             return None
         size = max(abs(expected), self._gradient.abs().nan_to_num(0, 0, 0).median().item())
-        if not allowed <= 0.05 * max(size, abs(got) if cmath.isfinite(got) else 0):
+        if not allowed <= 0.05 * max(size, min(abs(got), 1) if cmath.isfinite(got) else 0):
             return None
         allowed += _AGREEMENT * 10 * size
         if abs(got - expected) <= allowed:

@@ -21,6 +21,8 @@ Results = list[Any]
 Inspect = Callable[[Node, Arguments], Arguments]
 _FACTORS_FOLLOW_LAYOUT = ("_linalg_det", "_linalg_slogdet", "_linalg_solve_ex")
 """These factorise the transpose of a contiguous matrix, and the recorded backward pass relies on which it was."""
+_CANCEL_INSIDE = ("_ctc_loss_backward", "affine_grid_generator_backward")
+"""Differences of terms as large as the incoming gradient, with no decomposition to show it."""
 _HALF_SUBNORMAL = 2.0**-25
 
 
@@ -74,6 +76,13 @@ class Replay:
         results = self._jittered(node, arguments)
         if style.in_order and meaning.name in ("sum", "mean"):
             results[0] = results[0] + _drift(node, arguments, accumulator(self._working(node))).view_as(results[0])
+        if style.in_order and meaning.scattering:
+            # The same row may be added over and over, so each step can round the same way.
+            results[0] = results[0] * (1 + meaning.depth * unit(torch.float32) / 16)
+        if meaning.name in _CANCEL_INSIDE:
+            incoming = next(iter(arguments.values()))
+            scale = rms(incoming, tuple(range(incoming.ndim))).sum() * math.sqrt(meaning.depth)
+            results[0] = self._noise.absolute(results[0], scale * unit(accumulator(self._working(node))))
         if style.inside:
             results = self._add_inner_error(node, arguments, results)
         return self._round_results(node, results)
