@@ -63,7 +63,7 @@ class Host:
         with theirs:
             command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno())]
             process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], start_new_session=True
+                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0
             )
         weakref.finalize(self, _dismiss, process, connection)
         connection.send(self._order)

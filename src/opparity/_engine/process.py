@@ -154,7 +154,8 @@ def kill_session(leader: int | None) -> None:
 
 
 def _serve(setup: bytes, folder: Path, root: Path | None, connection: Connection, lifeline: Connection) -> None:
-    os.setsid()
+    # A group and not a session, which Linux would schedule apart from the user's `nice`.
+    os.setpgid(0, 0)
     if os.fork() == 0:
         connection.close()
         _guard(lifeline, folder)
