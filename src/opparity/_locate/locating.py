@@ -27,6 +27,7 @@ from opparity._locate.recording import record
 from opparity._locate.trace import Operation, Trace
 
 Progress = Callable[[str], None]
+_OPTIONS_OF_A_WHOLE = ("plan", "placements")
 _NO_PART = "the whole model fails, but no operator or subgraph of it does when it is run on its own"
 
 
@@ -36,6 +37,11 @@ def locate(
     subject, target = bench.subject(source), bench.target
     if backward and Check.GRADIENT not in target.checks:
         raise UsageError(f"The {bench.settings.target} target computes no gradients, so it has no backward pass.")
+    if tied := [name for name in _OPTIONS_OF_A_WHOLE if target.options.get(name) is not None]:
+        raise UsageError(
+            f"The target option {tied[0]} names the model's own tensors, so it cannot apply to the model's parts. "
+            "Leave it out to try every placement of each operator, or use check."
+        )
     assert subject.case is not None
     case = _whole(subject.case, backward)
     try:
@@ -59,7 +65,7 @@ def locate(
     faulty = _by_operator(outcomes)
 
     search = fusions.Search(trace, examiner)
-    if whole.status is not Status.PASS and (target.fuses or not faulty):
+    if (target.fuses and whole.status is not Status.PASS) or (whole.failure and not faulty):
         say("searching for subgraphs that fail")
         sound = [op for op, outcome in outcomes.items() if outcome.status in (Status.PASS, Status.INCONCLUSIVE)]
         search.run(sound, too_deep=whole.status is Status.INCONCLUSIVE)

@@ -89,8 +89,8 @@ class _Builder:
 
         def operand(var: Var) -> Var:
             own = self._variable(var.index)
-            cast = narrowed(self._trace.values[var.index], operation.autocast) and not operation.rewritten
-            return self._add(Step("Tensor.to", (own, operation.autocast))) if cast else own
+            cast = narrowed(self._trace.values[var.index], operation.narrows_to)
+            return self._add(Step("Tensor.to", (own, operation.narrows_to))) if cast else own
 
         result = self._add(
             Step(operation.name, *substitute((operation.step.args, operation.step.kwargs), Var, operand))

@@ -79,7 +79,8 @@ class _Recorder(TorchFunctionMode):
             self.places.here(),
             takes_gradient=any(tensor.requires_grad for tensor in (*results, *written)),
             random=not torch.equal(state, torch.get_rng_state()),
-            autocast=watching.autocast_dtype(tensors, results),
+            autocast=torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
+            narrows_to=None if written else watching.autocast_dtype(tensors, results),
         )
         self.trace.operations.append(operation)
         if data:

@@ -32,6 +32,9 @@ class Operation:
     takes_gradient: bool
     random: bool
     autocast: torch.dtype | None
+    """The dtype of the autocast region that the call is in."""
+    narrows_to: torch.dtype | None
+    """The same, if autocast converts this call's operands."""
 
     @cached_property
     def reads(self) -> list[int]:
