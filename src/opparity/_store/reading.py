@@ -49,7 +49,7 @@ def header_of(folder: Path) -> Header:
         data = json.loads(path.read_bytes())
         if not isinstance(data, dict) or data.get("format") != records.FORMAT:
             raise ValueError("opparity did not write it")
-        if (version := data.get("version")) == records.VERSION:
+        if not isinstance(version := data.get("version"), int) or version <= records.VERSION:
             return records.unsealed(data, Header)
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} cannot be read: {_cause(error)}.") from None
@@ -65,7 +65,7 @@ def replay(folder: Path, take: Callable[[Record], None]) -> int:
                 record = records.unsealed(json.loads(line), Record)
                 take(relocated(record, lambda repro: folder.resolve() / REPROS / repro.name))
         except (ValueError, RecursionError) as error:
-            if not line.endswith(b"\n"):
+            if not line.endswith(b"\n") and b"\r" not in line:
                 break
             advice = "Delete that line and all after it, and --resume does their work again."
             raise UsageError(f"{path} is damaged at line {number}: {_cause(error)}. {advice}") from None

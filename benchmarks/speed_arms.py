@@ -1,0 +1,171 @@
+"""The two sides of each comparison in speed.py. Each runs in a process of its own and prints one JSON object."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import logging
+import os
+import sys
+import time
+import warnings
+from collections import Counter
+
+import torch
+
+from opparity import _torch_private as private
+from opparity._cases.generate import Key
+from opparity._catalog import lookup
+from opparity._checks import subject
+from opparity._checks.reference import Rejected, run_reference
+from opparity._core.settings import settings_from
+from opparity._engine import plan
+from opparity._engine.bench import Bench, Request
+from opparity._engine.sources import Source
+
+SMALL = 256
+"""Elements in all of a case's tensors. OpInfo's median sample has 24."""
+_WARM_UP = "sin"
+_inside = Counter()
+
+
+def seconds():
+    return time.process_time() + sum(os.times()[2:4])
+
+
+def planned(bench, source):
+    """The requests of a sweep at the default settings."""
+    made, start = plan.for_op(source, source.entry, bench, None), 0
+    while items := made.batch(start, made.budget):
+        yield Request(source, made.checks, items, made.space, f"{source.name}/{start}")
+        start += len(items)
+
+
+def judged(bench, requests):
+    return [outcome for request in requests for outcome in bench.evaluate(request) if outcome.status is not None]
+
+
+def batched(target, *names):
+    """Generating, running and judging. Like the baseline, it does not explain what fails."""
+    bench = Bench(settings_from({"target": target}, checks=["forward"]))
+    warm_up = next(planned(bench, Source(_WARM_UP)))
+    bench.evaluate(dataclasses.replace(warm_up, items=warm_up.items[:1]))
+    with _timed(target) as report:
+        outcomes = judged(bench, (request for name in names for request in planned(bench, Source(name))))
+    return report | {"signatures": len({outcome.signature for outcome in outcomes}), "cases": len(outcomes)}
+
+
+def singly(target, every, *names):
+    """One compilation or export for a case, then `assert_close`. `again` is the same once more, with warm caches."""
+    bench = Bench(settings_from({"target": target}, checks=["forward"]))
+    _one(target, *next(_calls(bench, [_WARM_UP])))
+    calls = list(_calls(bench, names))[:: int(every)]
+    with _timed(target) as report:
+        for call in calls:
+            _one(target, *call)
+    began = seconds()
+    for call in calls:
+        _one(target, *call)
+    return report | {"signatures": len(calls), "again": seconds() - began}
+
+
+def _calls(bench, names):
+    """The first case of each distinct signature that the reference accepts."""
+    seen = set()
+    for request in (request for name in names for request in planned(bench, Source(name))):
+        firsts = tuple(key for key in request.items if isinstance(key, Key) and key.draw == 0)
+        for case in bench.cases(dataclasses.replace(request, items=firsts)):
+            with contextlib.suppress(Rejected):
+                run = run_reference(bench.subject(request.source), case, "cpu").eager
+                if case.signature not in seen:
+                    seen.add(case.signature)
+                    yield run.call, tuple(run.arguments)
+
+
+def _one(target, call, inputs):
+    """A refusal or a mismatch is a verdict too, and has cost its time."""
+    with contextlib.suppress(Exception):
+        if target == "inductor":
+            torch.compiler.reset()
+            got = torch.compile(call, fullgraph=True, dynamic=False)(*inputs)
+        else:
+            got = torch.onnx.export(call, inputs, opset_version=20, verbose=False)(*inputs)[0]
+        torch.testing.assert_close(got, call(*inputs), equal_nan=True)
+
+
+@contextlib.contextmanager
+def _timed(target):
+    report = {"start-up": seconds(), "stages": {}}
+    if target == "inductor":
+        from torch._dynamo import convert_frame
+        from torch._inductor import compile_fx
+
+        for module, name in (
+            (convert_frame, "_compile"),
+            (compile_fx, "compile_fx"),
+            (compile_fx, "fx_codegen_and_compile"),
+        ):
+            setattr(module, name, _counted(name, getattr(module, name)))
+    own, began = time.process_time(), seconds()
+    yield report
+    own, report["seconds"] = time.process_time() - own, seconds() - began
+    if target == "inductor":
+        report["stages"] = {
+            "Dynamo": _inside["_compile"] - _inside["compile_fx"],
+            "AOTAutograd": _inside["compile_fx"] - _inside["fx_codegen_and_compile"],
+            "lowering and scheduling": _inside["fx_codegen_and_compile"],
+            "C++ compiler": report["seconds"] - own,
+            "running and judging": own - _inside["_compile"],
+        }
+
+
+def _counted(name, function):
+    """Adds up the time in the outermost calls."""
+    depth = 0
+
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        nonlocal depth
+        began, depth = time.process_time(), depth + 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            depth -= 1
+            _inside[name] += (time.process_time() - began) * (depth == 0)
+
+    return wrapper
+
+
+def eager(*names):
+    """Cases a second in float32, generation included, with each operator standing in for a user's kernel."""
+    bench = Bench(settings_from({}, checks=["forward"], dtypes=["float32"]))
+    wrapped = [subject.for_op(op, functools.partial(op.function)) for op in map(lookup.find, names)]
+    judged(bench, planned(bench, Source(_WARM_UP)))
+    requests = [request for live in wrapped for request in planned(bench, Source(live=live))]
+    began = seconds()
+    cases = [bench.cases(request) for request in requests]
+    generating = (seconds() - began) / sum(map(len, cases))
+    rates = {}
+    for name, most in (("small", SMALL), ("default", float("inf"))):
+        chosen = [tuple(c for c in own if sum(t.numel for t in c.tensors.values()) <= most) for own in cases]
+        began = seconds()
+        count = len(judged(bench, (dataclasses.replace(r, items=own) for r, own in zip(requests, chosen, strict=True))))
+        rates[name] = count / (seconds() - began + generating * sum(map(len, chosen)))
+    return rates | {"opinfo": _opinfo_rate({*names, "softmax"})}
+
+
+def _opinfo_rate(names):
+    infos = [info for info in private.op_infos() if info.name in names and not info.variant_test_name]
+    began, count = seconds(), 0
+    for info in infos * 20:
+        for sample in info.sample_inputs("cpu", torch.float32):
+            results = [info(sample.input, *sample.args, **sample.kwargs) for _ in range(2)]
+            torch.testing.assert_close(*results, equal_nan=True)
+            count += 1
+    return count / (seconds() - began)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    print(json.dumps({"batched": batched, "singly": singly, "eager": eager}[sys.argv[1]](*sys.argv[2:])))
