@@ -156,7 +156,7 @@ class Replay:
 
         def round_one(ref: Ref, values: torch.Tensor) -> torch.Tensor:
             dtype = self._nominal(ref)
-            amount = math.hypot(*self._units(node, dtype))
+            amount = math.hypot(*self._units(node, dtype), 3 * unit(accumulator(dtype)) * meaning.approximate)
             values = self._noise.relative(values, amount)
             if meaning.dense:
                 values = self._noise.absolute(values, 2 * amount * rms(values, _dense_axes(node)))

@@ -36,6 +36,7 @@ _CASTS = _names("_to_copy copy to convert_element_type")
 _NARROW = _names(r"nextafter frexp fractional_max_pool\dd")
 _UNORDERED = _names("sort topk kthvalue (nan)?median mode")
 _EXTREMES = _names(r".*(max|min)(?!_backward).* sort topk kthvalue (nan)?median mode")
+_ARITHMETIC = _names("add r?sub mul div true_divide floor_divide reciprocal sqrt addcmul addcdiv lerp .*_backward")
 _MATMUL = _names(r".*mm(_.*)? .*mv v?dot .*linear matmul .*attention.* _cdist_forward _euclidean_dist")
 _CONVOLUTION = _names(r".*convolution.* .*conv(_transpose)?\dd.* conv_tbc")
 _DENSE = _names(r"_?fft.* _?linalg_(?!vector_norm|cross).* .*cholesky.* triangular_solve lu_.* geqrf ormqr svd")
@@ -57,6 +58,8 @@ class Semantics:
     narrow: bool
     """What it selects depends on the bits of its dtype, so it cannot be widened."""
     pointwise: bool
+    approximate: bool
+    """Is a library function, good to a few ulps and not correctly rounded."""
     unordered: bool
     """May return any of several tied positions."""
     selects: bool
@@ -104,6 +107,7 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
         cast=cast,
         narrow=bool(_NARROW.fullmatch(name)),
         pointwise=pointwise,
+        approximate=pointwise and not (exact or cast or _ARITHMETIC.fullmatch(name)),
         unordered=bool(_UNORDERED.fullmatch(name)) and not arguments.get("stable"),
         selects=exact and bool(_EXTREMES.fullmatch(name)) and len(inputs) == 1,
         kind=kind,
