@@ -80,6 +80,23 @@ def test_inference_mode_shows_the_same_work():
     assert work[0] == work[1]
 
 
+def test_subclasses_see_no_extra_calls_and_lazy_modules_initialise():
+    calls = []
+
+    class Counted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            calls.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x = torch.ones(4, 3).as_subclass(Counted)
+    with opparity.profile() as p:
+        x.sin()
+        nn.LazyLinear(2)(torch.ones(4, 3))
+    assert calls == ["sin"]
+    assert [row.flops for row in (*only(p, "sin"), *only(p, "addmm"))] == [12, 48]
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

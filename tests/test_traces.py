@@ -138,9 +138,10 @@ def test_flows_settle_a_sequence_number_that_two_threads_share(tmp_path):
         TEXT.encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.encode().replace(b"split_k", b"split\xff"),
+        TEXT.replace('"stream"', '"memory bandwidth (GB/s)": inf, "stream"').encode(),
         json.dumps(EVENTS).encode(),
     ],
-    ids=["gzip", "bom", "utf-16", "stray byte", "bare list"],
+    ids=["gzip", "bom", "utf-16", "stray byte", "infinite rate", "bare list"],
 )
 def test_the_content_decides_how_a_file_is_read(trace, saved):
     expected = summary(trace)

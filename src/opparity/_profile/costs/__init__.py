@@ -68,7 +68,7 @@ def _formula(op: str) -> Formula | None:
     if namespace != "aten":
         return None
     if found := MODELS.get(name) or MODELS.get(name.removesuffix("_")):
-        return found.count
+        return found.formula
     each = _formula(op.replace("_foreach_", "")) if name.startswith("_foreach_") else None
     return None if each is None else functools.partial(_for_each, each)
 

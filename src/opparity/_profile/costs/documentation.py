@@ -39,7 +39,7 @@ def _section(title: str, family: ModuleType) -> str:
 
 
 def _module(model: Model) -> str:
-    return getattr(model.count, "func", model.count).__module__
+    return getattr(model.formula, "func", model.formula).__module__
 
 
 if __name__ == "__main__":

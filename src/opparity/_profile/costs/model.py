@@ -21,7 +21,7 @@ UNKNOWN = math.nan
 
 
 class Model(NamedTuple):
-    count: Formula
+    formula: Formula
     text: str
 
 

@@ -43,7 +43,8 @@ def describe(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
     if isinstance(value, torch.Tensor):
-        return _tensor(value.shape, value.stride(), value.dtype) if is_regular(value) else IRREGULAR
+        # A lazy parameter raises on `shape`.
+        return _tensor(value.size(), value.stride(), value.dtype) if is_regular(value) else IRREGULAR
     if isinstance(value, list | tuple):
         return tuple(map(describe, value))
     if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format | complex):

@@ -24,6 +24,7 @@ _LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime", "xpu_runtime", "privateus
 _TRANSFERS = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 _MODULE = "nn.Module: "
 _FRAME = re.compile(r"(?!(?:.*/)?torch/|(?:.*/)?(?:contextlib|threading)\.py)([^<].*)\((\d+)\): ")
+_NOT_FINITE = re.compile(r'": ?-?(?:inf|nan|Infinity|NaN)\b')
 _WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -33,7 +34,7 @@ def read(file: io.BufferedReader, path: Path) -> Timeline:
         try:
             reader.take(event)
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            cause = f"it has no {error}" if isinstance(error, KeyError) else "a field has the wrong type"
             raise UsageError(f"Event {number} of {path} is not as torch.profiler writes it: {cause}.") from None
     if not (reader.timeline.threads or reader.kernels):
         raise UsageError(f"{path} is JSON, but has no operators or kernels under traceEvents. {_EXPECTED}")
@@ -63,15 +64,15 @@ def _events(file: Any, path: Path) -> Iterator[Event]:
 
 
 class _Utf8:
-    """Text as the valid UTF-8 that the parser needs. Kernel names sometimes hold stray bytes."""
+    """Text as the valid UTF-8 JSON that the parser needs, despite stray bytes in names and infinite rates."""
 
     def __init__(self, text: io.TextIOWrapper) -> None:
         self._text, self.exhausted = text, False
 
     def read(self, size: int) -> bytes:
-        chunk = self._text.read(size // 4)
+        chunk = self._text.read(size // 8) + self._text.readline(size // 16)
         self.exhausted = size > 0 and not chunk
-        return chunk.encode()
+        return _NOT_FINITE.sub('":null', chunk).encode()
 
 
 class _Reader:
@@ -104,8 +105,8 @@ class _Reader:
 
     def finish(self) -> Timeline:
         for flow, (thread, _) in self._flows["s"].items():
-            if (end := self._flows["f"].get(flow)) in self._nodes:
-                self._nodes[end].forward_thread = thread[1]
+            if (arrival := self._flows["f"].get(flow)) in self._nodes:
+                self._nodes[arrival].forward_thread = thread[1]
         launched: dict[Any, list[Kernel]] = {}
         for kernel, correlation, external in self.kernels:
             if correlation in self._launches:

@@ -104,7 +104,7 @@ def _span(text: str, start: int, end: int) -> Span:
     # `record_function` ranges differ from custom functions only in having no sequence number.
     if not by_pytorch or (kind is Kind.FUNCTION and seq is None and not name.startswith("triton_")):
         return Span(Kind.LAYER, name.removeprefix("layer:"), start, end)
-    return Span(kind, name, start, end, seq and int(seq), sizes and _arguments(sizes))
+    return Span(kind, name, start, end, int(seq) if seq else None, _arguments(sizes) if sizes else None)
 
 
 @functools.lru_cache(maxsize=4096)
