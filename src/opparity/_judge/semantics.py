@@ -33,7 +33,7 @@ _EXACT = _names(r"""
     nextafter frexp
 """)
 _CASTS = _names("_to_copy copy to convert_element_type")
-_NARROW = _names(r"nextafter frexp fractional_max_pool\dd")
+_NARROW = _names(r"nextafter frexp fractional_max_pool\dd _?histogram.*")
 _UNORDERED = _names("sort topk kthvalue (nan)?median mode")
 _EXTREMES = _names(r".*(max|min)(?!_backward).* sort topk kthvalue (nan)?median mode")
 _ARITHMETIC = _names("add r?sub mul div true_divide floor_divide reciprocal sqrt addcmul addcdiv lerp .*_backward")
