@@ -41,9 +41,9 @@ def ranges(tmp_path_factory):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
     folder = tmp_path_factory.mktemp("nvtx")
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "tool.so", HERE / "nvtx/injection.c"], check=True)
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "tool.so", HERE / "nvtx_tool/injection.c"], check=True)
     tool = {"NVTX_INJECTION64_PATH": str(folder / "tool.so"), "NVTX_LOG": str(folder / "log")}
-    line = [sys.executable, "-m", "opparity", "profile", "--nvtx", HERE / "nvtx/workload.py", "--", HERE]
+    line = [sys.executable, "-m", "opparity", "profile", "--nvtx", HERE / "nvtx_tool/workload.py", "--", HERE]
     run = subprocess.run(line, env=os.environ | tool, capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (0, ""), run.stderr
     stack = [Range("", 0, 0, [])]
@@ -58,8 +58,8 @@ def ranges(tmp_path_factory):
 
 
 def test_the_payload_describes_the_call_and_backward_points_at_forward(ranges):
-    lines = (HERE / "nvtx/workload.py").read_text().splitlines()
-    source = f"{HERE / 'nvtx/workload.py'}:{next(n for n, text in enumerate(lines, 1) if 'forward line' in text)}"
+    lines = (HERE / "nvtx_tool/workload.py").read_text().splitlines()
+    source = f"{HERE / 'nvtx_tool/workload.py'}:{next(n for n, text in enumerate(lines, 1) if 'forward line' in text)}"
     calls = {call["op"]: call for call in ranges["model"].payloads()}
     assert calls["aten::addmm"]["args"]["mat1"] == {"shape": [4, 3], "strides": [1, 4], "dtype": "float32"}
     forward, backward = calls["aten::leaky_relu"], calls["aten::leaky_relu_backward"]
