@@ -9,6 +9,7 @@ import signal
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -87,9 +88,9 @@ class LocalWorker:
         return self._death(self._stop())
 
     def close(self) -> None:
-        self._closed = True
-        if running := self._running:
-            kill_session(running[0].pid)
+        running, self._closed = None if self._closed else self._running, True
+        if running:
+            kill_family(running[0].pid)
         self._lifeline[1].close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -107,7 +108,7 @@ class LocalWorker:
         if self._running is None:
             return 0
         (process, connection), self._running, self._growth = self._running, None, 0
-        kill_session(process.pid)
+        kill_family(process.pid)
         with connection, _REAPING:
             process.kill()
             process.join()
@@ -139,18 +140,27 @@ class LocalWorker:
             raise InterruptedError("The worker is closed.")
 
 
-def kill_session(leader: int | None) -> None:
-    """The worker and whatever it started: compilers, ranks, and repros in process groups of their own."""
+def kill_family(leader: int | None) -> None:
+    """The worker's process group, and those of its children, such as a repro's. The caller itself is spared."""
     if leader is None:
         return
-    pids = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
-    for pid in pids:
+    relatives = dict(_relatives())
+    members = {pid for pid, (_, group) in relatives.items() if group == leader}
+    groups = {leader, *(pid for pid, (parent, group) in relatives.items() if parent in members and group == pid)}
+    for group in groups - {os.getpgrp()}:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            if pid != os.getpid() and os.getsid(pid) == leader:
-                os.kill(pid, signal.SIGKILL)
-    if os.getpgrp() != leader:
+            os.killpg(group, signal.SIGKILL)
+    for pid in members - {os.getpid()} if os.getpgrp() == leader else ():
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(leader, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
+
+
+def _relatives() -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each process with its parent and its group, on systems that list them."""
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            _, parent, group, *_ = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            yield int(folder.name), (int(parent), int(group))
 
 
 def _serve(setup: bytes, folder: Path, root: Path | None, connection: Connection, lifeline: Connection) -> None:
@@ -169,7 +179,7 @@ def _guard(lifeline: Connection, folder: Path) -> None:
     try:
         with contextlib.suppress(EOFError, OSError):
             lifeline.recv()
-        kill_session(os.getsid(0))
+        kill_family(os.getpgrp())
         shutil.rmtree(folder, ignore_errors=True)
     finally:
         os.killpg(0, signal.SIGKILL)
