@@ -37,3 +37,15 @@ def command(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture
+def scratch_catalog():
+    """Forgets the operators that the test declares."""
+    from opparity._catalog import lookup
+
+    entries = lookup.native()
+    before = dict(entries)
+    yield
+    entries.clear()
+    entries.update(before)

@@ -11,7 +11,6 @@ import opparity
 from opparity import catalog
 from opparity._cases.generate import Key
 from opparity._catalog import lookup
-from opparity._catalog.op import REGISTRY
 from opparity._checks.outcome import Outcome
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
@@ -49,14 +48,6 @@ def test_draws_are_mostly_valid_and_mostly_judged(family):
     # Aliases share a generator, so one of each is enough.
     entries = {entry.generate: entry for entry in NATIVE.values() if entry.family == family}
     assert [text for entry in entries.values() if (text := complaint(entry))] == []
-
-
-@pytest.fixture
-def scratch_catalog():
-    before = dict(REGISTRY)
-    yield
-    REGISTRY.clear()
-    REGISTRY.update(before)
 
 
 def test_the_health_check_notices_bad_entries(scratch_catalog):
