@@ -45,6 +45,7 @@ def check(
     ] = None,
     timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for one case.")] = str(DEFAULT_TIMEOUT),
     shrink: Annotated[bool, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers.")] = True,
+    bench: Annotated[bool, Option("--bench", help="Also time each subject that passes, beside its reference.")] = False,
     imports: options.Imports = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
@@ -84,6 +85,8 @@ def check(
         None if time is None else options.seconds(time, "--time"),
         options.shard(shard),
     )
+    if bench and (scheduler or workload):
+        raise UsageError("--bench times operators and subject files on this machine: no --scheduler or --from.")
     if workload is not None:
         if resume or scheduler:
             raise UsageError(
@@ -105,17 +108,20 @@ def check(
 
         from rich.console import Console
 
-        from opparity._cli import sweep
-        from opparity._report import json
+        from opparity._cli import sweep, timing
+        from opparity._report import json, timings
         from opparity._report.terminal import Terminal
 
         errors = Console(stderr=True)
         endless = request.time is not None and request.settings.cases is None
         with Terminal(errors if as_json else Console(file=stdout), errors, endless) as terminal:
-            result = sweep.run(request, sweep.Means(jobs, scheduler, store, began), terminal)
+            means = sweep.Means(jobs, scheduler, store, began)
+            result, times = timing.run(request, means, terminal) if bench else (sweep.run(request, means, terminal), [])
+        if bench:
+            print(f"\n{timings.table(times)}", file=sys.stderr if as_json else stdout, flush=True)
         terminal.conclude(result)
         if as_json:
-            options.print_json(json.of_result(result), stdout)
+            options.print_json(json.of_result(result) | ({"bench": timings.as_json(times)} if bench else {}), stdout)
     raise options.exit_with(result.status)
 
 
