@@ -54,7 +54,7 @@ def locate(
     examiner = Examiner(bench, lane, folder, checks | (target.checks & {Check.MUTATION}))
 
     say("judging the whole model")
-    (whole,) = examiner.judge(source, [case])
+    (whole,) = examiner.judge(source, [replace(case, measure=True)])
     examiner.forget_graphs()
     if not (whole.failure and whole.failure.mismatch.check is Check.MUTATION):
         # Alone, a call may hand back its operand where the model never notices.
