@@ -229,7 +229,7 @@ def exp(x):
     result = run(Request(settings=settings, entries=kernels(tmp_path, source, "exp")))
     (finding,) = result.findings
     assert "left the device unusable" in finding.message and "device-side assert" in finding.message
-    assert 0 < finding.cases == result.counts["crash"] == 24 - result.counts["pass"] < 24
+    assert 0 < finding.cases == result.counts["crash"] == result.cases - result.counts["pass"] < result.cases
 
 
 HANGS = "def exp(x):\n    time.sleep(1000 * (x.numel() > 60))\n    return torch.exp(x)\n"
