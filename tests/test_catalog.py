@@ -28,6 +28,7 @@ KEYS = tuple(Key(signature, signature % 2) for signature in (0, 1, 2, 3, 4, 6, 7
 def outcomes_of(entry, keys) -> list[Outcome]:
     bench, source = Bench(Settings(checks=frozenset({Check.FORWARD, Check.LAYOUT, Check.GRADIENT}))), Source(entry.name)
     made = plan.for_op(source, entry, bench, None)
+    assert made.space is not None, f"{entry.name} has no call that runs"
     return bench.evaluate(Request(source, made.checks, keys, made.space))
 
 
@@ -53,7 +54,7 @@ def test_draws_are_mostly_valid_and_mostly_judged(family):
 def test_the_health_check_notices_bad_entries(scratch_catalog):
     @catalog.declare(torch.mm, name="mismatched")
     def mismatched(d):
-        return catalog.call(d.tensor((2, 3)), d.tensor((3 if d.chance(0.2) else 4, 2)))
+        return catalog.call(d.tensor((2, 3)), d.tensor((4 if d.chance(0.8) else 3, 2)))
 
     catalog.unary(lambda x: (x * 1e30).sin(), catalog.Domain(mild=True), name="noise", dtypes=[torch.float32])
     assert "rejected" in complaint(lookup.find("mismatched"))

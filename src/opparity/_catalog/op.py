@@ -80,7 +80,7 @@ REGISTRY: dict[str, Op] = {}
 
 def declare(names: str | Iterable[str], generate: Generate, **options: Unpack[Options]) -> None:
     """Register operators that share a generator. `names` may be separated by spaces."""
-    details: dict[str, Any] = {"family": generate.__module__.rpartition(".")[2], **options}
+    details: dict[str, Any] = {"family": (generate.__module__ or "").rpartition(".")[2], **options}
     for name in names.split() if isinstance(names, str) else names:
         canonical = canonical_name(name)
         if canonical in REGISTRY:

@@ -118,7 +118,10 @@ class Judge:
         if exact is None or exact.shape != got.shape:
             return Verdict(doubt=None if agrees else "rounding decides the shape of the result")
         comparison = self._comparison(
-            slot, got, exact if expected is None else expected.where(expected.isfinite(), exact), eager
+            slot,
+            got,
+            exact if expected is None else expected.where(expected.isfinite() & exact.isfinite(), exact),
+            eager,
         )
         if expected is not None and inexact(got.dtype):
             size = expected.abs().nan_to_num(0, 0, 0)
@@ -191,7 +194,9 @@ class Judge:
             return Verdict(doubt=doubt)
         if envelope.diverged:
             return Verdict(doubt="rounding decides the course of the computation")
-        if c.eager is None or c.eager_exceeds(spread):
+        # Where the result itself is close to overflow, any other order of the same steps may cross the line.
+        near_limit = inexact(c.dtype) and bool((c.expected.abs() > torch.finfo(c.dtype).max / 64)[wrong].all())
+        if c.eager is None or near_limit or c.eager_exceeds(spread):
             wrong &= ~((envelope.range_error[slot] > c.slack) | audit.squares_out_of_range)
         if self.extreme_inputs and all(values.isfinite().all() for values in self._inputs.values()):
             # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
