@@ -62,9 +62,7 @@ class Host:
         connection, theirs = Pipe()
         with theirs:
             command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno())]
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0
-            )
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0)
         weakref.finalize(self, _dismiss, process, connection)
         connection.send(self._order)
         return connection

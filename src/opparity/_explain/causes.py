@@ -105,6 +105,9 @@ class Explainer:
         start = failure if hangs else self._alone(lab, failure)
         together = start is None and failure.company and company.joined([failure.ran, *failure.company])
         if together:
+            # Candidates that shared a graph would keep each other company, so each gets its own.
+            singly = replace(lab.budget, width=1)
+            lab = Lab(lambda cases: [evaluate([case])[0] for case in cases], failure, singly)
             start = self._alone(lab, replace(failure, case=together))
         if self._late():
             return Cause(start or failure, _LATE)

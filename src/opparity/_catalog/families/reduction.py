@@ -90,7 +90,7 @@ def _extremum(values: Reference, position: Reference, pairwise: Reference) -> Re
     return reference
 
 
-def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
+def _logsumexp(x: Any, dim: Any, keepdim: Any = False) -> Any:
     return np.logaddexp.reduce(x * 1.0, axis=dim, keepdims=keepdim)
 
 
