@@ -82,7 +82,12 @@ class Generator:
         self._latest: tuple[int, Case] | None = None
 
     def case(self, key: Key) -> Case:
-        return self._revalue(self._signature(key.signature), key)
+        structure = self._signature(key.signature)
+        case = self._revalue(structure, key)
+        if case.invalid is None:
+            # Draws differ only in their values, so the signature is spelled out once for all of them.
+            vars(case)["signature"] = structure.signature
+        return case
 
     def replay(self, choices: Mapping[str, int]) -> Case:
         """The call that these decisions give, with normal values."""

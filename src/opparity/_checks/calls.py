@@ -28,6 +28,10 @@ class Call(torch.nn.Module):
         self.cloned = tuple(index for index, takes in takes_gradient if takes and case.producer == "clone")
         self.mode = case.backward.mode if case.backward else "plain"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A module's own is slow enough to show on small cases, and only submodules need it.
+        (super() if isinstance(value, torch.nn.Module) else super(torch.nn.Module, self)).__setattr__(name, value)
+
     def forward(self, *tensors: torch.Tensor) -> Any:
         if self.mode in ("checkpoint", "reentrant"):
             # Stopping early raises through the subject, which a catch-all in it would swallow.

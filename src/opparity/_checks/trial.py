@@ -16,7 +16,7 @@ from opparity._checks.subject import Subject
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check
 from opparity._judge.judge import SWAMPED, Judge
-from opparity._judge.observation import Observation, Slot, as_tensor
+from opparity._judge.observation import Observation, Slot, as_tensor, identical
 from opparity._judge.precision import Grants, inexact, unit
 from opparity._targets.base import Target
 
@@ -64,6 +64,9 @@ class Trial:
         for slot, value in values.items():
             tensor = as_tensor(value)
             assert tensor is not None
+            if self._equals_eager(slot, tensor):
+                judged |= tensor.numel() > 0
+                continue
             if self._draws_differ and not _roughly_equal(tensor, as_tensor(self.eager.seen.get(slot))):
                 doubts.append(_OTHER_DRAWS)
                 continue
@@ -86,6 +89,11 @@ class Trial:
         else:
             self.judged.add(check)
         return None
+
+    def _equals_eager(self, slot: Slot, tensor: torch.Tensor) -> bool:
+        """How most cases end, without the cost of a judge."""
+        eager = None if self.plain_eager or self.case.measure else as_tensor(self.eager.seen.get(slot))
+        return eager is not None and identical(tensor, eager)
 
     def _nominal(self, slot: Slot, tensor: torch.Tensor) -> torch.dtype | None:
         return tensor.dtype if isinstance(self.got.seen[slot], torch.Tensor) else self.case.dtype

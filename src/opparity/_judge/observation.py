@@ -61,6 +61,8 @@ def is_numpy(value: Any) -> bool:
 
 def as_tensor(value: Any) -> torch.Tensor | None:
     """A leaf's numbers as a plain CPU tensor, or None if it has none."""
+    if type(value) is torch.Tensor and _is_plain(value):
+        return value
     if is_numpy(value):
         return torch.from_numpy(np.array(value, order="C"))
     if isinstance(value, float | complex):
@@ -76,6 +78,11 @@ def as_tensor(value: Any) -> torch.Tensor | None:
     if value.layout != torch.strided:
         value = value.to_dense()
     return value.cpu().resolve_conj().resolve_neg()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.layout == torch.strided and not special
 
 
 def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
