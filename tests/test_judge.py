@@ -59,6 +59,7 @@ def sum_rows(x):
 
 
 BF16, HALF = torch.bfloat16, torch.float16
+FMOD_FAULT = torch.full((64,), 1e36), torch.full((64,), 3e-4)
 HONEST = {
     "sum in order": (in_order, sum_rows, randn(32, 3000, scale=20)),
     "positive sum in order": (in_order, sum_rows, randn(8, 20_000, shift=5)),
@@ -151,6 +152,12 @@ def test_agreeing_with_eager_is_never_blamed_but_eager_alone_is():
     assert agreeing.ok
     assert any("eager itself" in note for note in agreeing.notes)
     assert forward(reference, None, x).status == "fail"
+
+
+def test_a_subject_is_not_blamed_where_eager_is_wrong_too():
+    x = randn(2, 4, 6, 6, shift=3000).contiguous(memory_format=torch.channels_last)
+    assert forward(lambda x: F.group_norm(x, 2) * 50, lambda x: F.group_norm(x, 2), x).status != "pass"
+    assert forward(lambda a, b: torch.fmod(a, b).nan_to_num(7), torch.fmod, *FMOD_FAULT).status == "inconclusive"
 
 
 def test_a_pass_says_what_it_would_have_caught():

@@ -205,6 +205,9 @@ class Judge:
             return Verdict(doubt="rounding may land on a pole or a singular matrix")
         if not wrong.any():
             return Verdict(doubt="an intermediate overflows or underflows, in eager too")
+        if c.eager is not None and not (wrong := wrong & (c.eager_error <= c.slack + WIDTH * spread)).any():
+            # A kernel that reads out of bounds gives other garbage each time, so a subject that calls it differs too.
+            return Verdict(doubt="eager is wrong at the same elements, so the subject may only share its fault")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
             return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
         deviation = _deviation(c, wrong, allowed)
