@@ -63,7 +63,7 @@ class _Recorder(TorchFunctionMode):
         held = kinds_in(tensors) if data else set()
         returned = function(*args, **kwargs)
         results, written = watching.tensors_in(returned), writes.seen()
-        unchanged = step and step.op.startswith("Tensor.") and returned is args[0]
+        unchanged = bool(args) and returned is args[0] and (step is None or step.op.startswith("Tensor."))
         if not written and (not results or unchanged):
             return returned
         rewritten = {self.numbers[tensor]: self._add(tensor) for tensor in written}
