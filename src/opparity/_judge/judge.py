@@ -67,10 +67,14 @@ class _Comparison:
     slack: torch.Tensor
 
     def allowed(self, envelope: torch.Tensor) -> torch.Tensor:
-        return self.slack + WIDTH * (envelope + _EAGER_SHARE * self.eager_error.nan_to_num(0, 0, 0))
+        share = _EAGER_SHARE * inexact(self.dtype)
+        return self.slack + WIDTH * (envelope + share * self.eager_error.nan_to_num(0, 0, 0))
+
+    def eager_within(self, envelope: torch.Tensor) -> torch.Tensor:
+        return self.eager_error <= self.slack + WIDTH * envelope
 
     def eager_exceeds(self, envelope: torch.Tensor) -> bool:
-        return bool((self.eager_error > self.slack + WIDTH * envelope).any())
+        return not self.eager_within(envelope).all()
 
 
 class Judge:
@@ -146,7 +150,7 @@ class Judge:
             error = error.masked_fill((got == eager) | ((got != got) & (eager != eager)), 0)
             if not (self.oracle.normalises or dtype.is_complex):
                 error = error.masked_fill((got != got) & expected.isinf() & (eager == expected), torch.inf)
-            eager_error = _distance(eager, expected, dtype, loose) * inexact(dtype)
+            eager_error = _distance(eager, expected, dtype, loose)
         if slot.kind in ("gradient", "second"):
             # There is no derivative at an infinite input or of an infinite size, only conventions.
             error = error.masked_fill(~(expected.isfinite() & self._inputs[slot.name].isfinite()), 0)
@@ -205,7 +209,7 @@ class Judge:
             return Verdict(doubt="rounding may land on a pole or a singular matrix")
         if not wrong.any():
             return Verdict(doubt="an intermediate overflows or underflows, in eager too")
-        if c.eager is not None and not (wrong := wrong & (c.eager_error <= c.slack + WIDTH * spread)).any():
+        if c.eager is not None and not (wrong := wrong & c.eager_within(spread)).any():
             # A kernel that reads out of bounds gives other garbage each time, so a subject that calls it differs too.
             return Verdict(doubt="eager is wrong at the same elements, so the subject may only share its fault")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
