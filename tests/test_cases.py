@@ -86,6 +86,12 @@ def test_a_layout_holds_the_values_and_poisons_the_gaps(shape, layout, dtype, re
         assert material.buffers["x"][material.gaps("x")].isnan().all()
 
 
+@pytest.mark.parametrize("layout", layouts.OVERLAPPING)
+def test_reading_an_expanded_tensor_as_dense_finds_poison(layout):
+    built = Material({"x": Tensor((3, 4), torch.float32).laid_out(layout)}).fresh().tensors["x"]
+    assert built.as_strided((12,), (1,))[4:].isnan().all()
+
+
 @quick
 @given(shapes, st.sampled_from(REAL[:-1]), any_recipe, st.integers(0, 99), st.booleans())
 def test_a_strict_domain_holds_under_every_recipe(shape, dtype, recipe, seed, nonzero):

@@ -1,5 +1,6 @@
 """Named ways to place a shape in memory."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -45,7 +46,9 @@ def geometry(name: str, shape: tuple[int, ...]) -> Geometry:
     for axis in reversed(order):
         strides[axis] = step if room[axis] >= shape[axis] else 0
         step *= max(room[axis], 1)
-    return Geometry(tuple(strides), offset, span(shape, strides, offset) + GUARD * (name in _GUARDED))
+    extent = span(shape, strides, offset) + GUARD * (name in _GUARDED)
+    # A kernel that takes an expanded tensor for a dense one then reads poison, and not whatever lies beyond it.
+    return Geometry(tuple(strides), offset, max(extent, math.prod(shape)))
 
 
 def span(shape: Sequence[int], strides: Sequence[int], offset: int) -> int:
