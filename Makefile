@@ -10,7 +10,9 @@ demo: $(VENV)/.run
 	$(BIN)/opparity check acosh remainder nn.functional.avg_pool2d nn.functional.softmax \
 		--target inductor --cases 400 || test $$? -eq 1
 
+# Many tests start the command, which would otherwise compile the package each time.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.dev
