@@ -7,8 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 # Exit status 1 means findings, which is what the demo is there to show.
 demo: $(VENV)/.run
-	$(BIN)/opparity check acosh remainder nn.functional.avg_pool2d nn.functional.softmax \
-		--target inductor --cases 400 || test $$? -eq 1
+	$(BIN)/opparity check acosh F.avg_pool2d F.softmax sigmoid --target inductor --cases 400 || test $$? -eq 1
 
 # Many tests start the command, which would otherwise compile the package each time.
 test: lint

@@ -1,5 +1,6 @@
 """The command line, run for real, with its workers."""
 
+import functools
 import gzip
 import json
 import os
@@ -135,7 +136,9 @@ def test_no_worker_outlives_the_run(tmp_path, blow):
     deed = "open('pid', 'w').write(str(os.getpid())); time.sleep(1000)"
     (tmp_path / "kernel.py").write_text(DEADLY.format(deed))
     line = [sys.executable, "-m", "opparity", "check", "exp", "--impl", "kernel.py:exp", *NARROW]
-    with subprocess.Popen(line, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+    # A job that was started in the background inherits an ignored SIGINT.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(line, cwd=tmp_path, stderr=subprocess.DEVNULL, preexec_fn=heed) as process:
         try:
             assert eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
             process.send_signal(blow)

@@ -264,18 +264,14 @@ def _device(failure: Failure) -> str:
 def _values(case: Case, device: str) -> list[Any] | None:
     """Every value of a catalog program as it was when made. None if eager rejects it or leaves it undefined."""
     tensors = Material(case.tensors).fresh(device).tensors
-    values: list[Any] = [tensors[name] for name in case.arguments]
+    inputs = (tensors[name] for name in case.arguments)
+    with torch.enable_grad():
+        # Behind a producer, a write goes to its result and not to the leaf.
+        values: list[Any] = [tensor.clone() if case.producer and tensor.requires_grad else tensor for tensor in inputs]
     snapshots = list(values)
     try:
         for step in _program(case).steps:
             args, kwargs = substitute((step.args, step.kwargs), Var, lambda var: values[var.index])
-            # A repro spells the producer out at each use, which is not the same thing once it is written to.
-            if (
-                case.producer
-                and aliasing.writes(step)
-                and aliasing.shares_storage(values[0], values[_reads(step)[0].index])
-            ):
-                return None
             with torch.enable_grad():
                 own = step.op == case.op
                 values.append(tensors[f"self.{_weight(case, step)}"] if own else aliasing.run_step(step, args, kwargs))
