@@ -268,3 +268,10 @@ def test_nested_inputs_and_outputs():
 def test_structure_dtype_and_shape_must_match(subject, message):
     (finding,) = forward(subject, torch.clone, randn(4)).findings
     assert message in finding.message
+
+
+@pytest.mark.parametrize("name", ["F.ctc_loss", "F.affine_grid"])
+def test_constants_that_pytorch_makes_in_cpp_do_not_weaken_the_judge(name):
+    result = opparity.check_op(name, dtypes=["float32"], checks=["gradient"], cases=24)
+    assert result.ok, result
+    assert not any("outside PyTorch's dispatcher" in note for note in result.notes)

@@ -59,7 +59,8 @@ def oracle_for(experiment: Experiment, grants: Grants) -> Oracle:
 
 class TapeOracle:
     def __init__(self, experiment: Experiment, grants: Grants) -> None:
-        recorder, staged = Recorder(), experiment()
+        staged = experiment()
+        recorder = Recorder(staged.pure_torch)
         if not staged.pure_torch:
             refuse_escapes(experiment().run)
         self._inputs = {name: recorder.ref(tensor) for name, tensor in staged.tensors.items()}

@@ -72,9 +72,10 @@ class Tape:
 
 
 class Recorder(private.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, pure_torch: bool = False) -> None:
+        """With `pure_torch`, memory that is filled unseen holds a constant, as `at::tensor` makes one in C++."""
         super().__init__()
-        self.tape = Tape()
+        self.tape, self._pure_torch = Tape(), pure_torch
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._unwritten: set[int] = set()
         self._resolved: set[int] = set()
@@ -106,8 +107,7 @@ class Recorder(private.DispatchMode):
             self._numbers[storage] = len(self.tape.storages)
             self.tape.storages.append((tensor.dtype, 0))
             if not fresh:
-                whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-                self.tape.sources[self._numbers[storage]] = whole.to("cpu", copy=True)
+                self._keep_as_source(tensor)
         number = self._numbers[storage]
         dtype, known = self.tape.storages[number]
         self.tape.storages[number] = dtype, max(known, length // dtype.itemsize)
@@ -115,6 +115,12 @@ class Recorder(private.DispatchMode):
         tracked = private.in_custom_function() or (differentiable and torch.is_grad_enabled())
         geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         return Ref(number, tensor.dtype, *geometry, tensor.is_conj(), tensor.is_neg(), not tracked)
+
+    def _keep_as_source(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+        self.tape.sources[self._numbers[storage]] = whole.to("cpu", copy=True)
+        self._unwritten.discard(self._numbers[storage])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -160,6 +166,13 @@ class Recorder(private.DispatchMode):
             return
         read = leaves([value for name, value in refs.items() if name not in written], Ref)
         reads_values = not meaning.name.endswith("_like") and not meaning.name.startswith("new_")
+        if reads_values and self._pure_torch:
+            for tensor in leaves([value for name, value in arguments.items() if name not in written], torch.Tensor):
+                if (
+                    not private.is_zero_tensor(tensor)
+                    and self._numbers.get(tensor.untyped_storage()) in self._unwritten
+                ):
+                    self._keep_as_source(tensor)
         if reads_values and any(r.storage in self._unwritten and 0 not in r.shape and inexact(r.dtype) for r in read):
             raise Unrecordable("fills a tensor outside PyTorch's dispatcher")
         self._unwritten -= made
