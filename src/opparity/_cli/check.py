@@ -6,19 +6,20 @@ import sys
 import time as clock
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from opparity._cli import locate, options
+from opparity._cli.common import Common, with_common_flags
 from opparity._cli.request import DEFAULT_TIMEOUT, Request
 from opparity._core.errors import UsageError
-from opparity._core.settings import settings_from
 from opparity._store.folder import RunFolder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+@with_common_flags
 def check(
     subjects: Annotated[
         list[str] | None,
@@ -46,7 +47,6 @@ def check(
     timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for one case.")] = str(DEFAULT_TIMEOUT),
     shrink: Annotated[bool, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers.")] = True,
     bench: Annotated[bool, Option("--bench", help="Also time each subject that passes, beside its reference.")] = False,
-    imports: options.Imports = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
     ] = None,
@@ -54,33 +54,19 @@ def check(
     shard: Annotated[str | None, Option(metavar="I/N", help="Check the I-th of N shares of the operators.")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     as_json: options.Json = False,
-    target: options.Target = "eager",
-    target_options: options.TargetOptions = None,
-    device: options.Device = None,
-    seed: options.Seed = 0,
-    precision: options.Precision = None,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
-    fail_on: options.FailOn = "imprecise",
-    engines: options.Engines = True,
+    *,
+    common: Common,
 ) -> None:
     """Check operators on generated inputs, or subject files on their own inputs."""
     began = clock.monotonic()
-    keywords: dict[str, Any] = {
-        "target": target,
-        "target_options": options.key_values(target_options),
-        "device": device,
-        "seed": seed,
-    }
-    keywords |= {"precision": precision, "rtol": rtol, "atol": atol, "fail_on": fail_on, "engines": engines}
-    settings = settings_from(
-        keywords, checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases, huge=huge, shrink=shrink
+    settings = common.settings(
+        checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases, huge=huge, shrink=shrink
     )
     request = Request(
         tuple(subjects or ()),
         impl,
         settings,
-        tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ()),
+        common.imports,
         options.seconds(timeout, "--timeout"),
         None if time is None else options.seconds(time, "--time"),
         options.shard(shard),

@@ -6,15 +6,16 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from opparity._cli import options
+from opparity._cli.common import Common, with_common_flags
 from opparity._cli.request import Request
 from opparity._core.errors import UsageError, summary
 from opparity._core.result import Result
-from opparity._core.settings import Settings, settings_from
+from opparity._core.settings import Settings
 
 if TYPE_CHECKING:
     from opparity._cases.case import Case
@@ -22,28 +23,19 @@ if TYPE_CHECKING:
     from opparity._engine.lanes import Lane
 
 
+@with_common_flags
 def locate(
     file: Annotated[str, Argument(metavar="FILE.py", help="Defines `fn`, the model, and `make_inputs()`.")],
     backward: Annotated[bool, Option("--backward", help="Cover the backward pass too.")] = False,
     timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for one step on the whole model.")] = "1800",
     shrink: Annotated[bool, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers.")] = True,
-    imports: options.Imports = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where repros go. By default, a temporary folder.")] = None,
     as_json: options.Json = False,
-    target: options.Target = "eager",
-    target_options: options.TargetOptions = None,
-    device: options.Device = None,
-    seed: options.Seed = 0,
-    precision: options.Precision = None,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
-    fail_on: options.FailOn = "imprecise",
-    engines: options.Engines = True,
+    *,
+    common: Common,
 ) -> None:
     """Find the operators, modules and lines that make a model's results wrong."""
-    keywords: dict[str, Any] = {"target": target, "target_options": options.key_values(target_options), "seed": seed}
-    keywords |= {"device": device, "precision": precision, "rtol": rtol, "atol": atol}
-    settings = settings_from(keywords | {"fail_on": fail_on, "engines": engines}, shrink=shrink)
+    settings = common.settings(shrink=shrink)
     path, limit = options.existing_file(file), options.seconds(timeout, "--timeout")
     options.verify_folder(out)
 
@@ -57,7 +49,7 @@ def locate(
 
         return locating.locate(Source(file=path), bench, lane, ReproFolder(out), backward, say)
 
-    raise _report(work, path.name, settings, imports or (), limit, as_json)
+    raise _report(work, path.name, settings, common.imports, limit, as_json)
 
 
 def check_workload(file: str, request: Request, out: Path | None, as_json: bool) -> Exit:

@@ -18,17 +18,6 @@ from opparity._core.errors import UsageError
 from opparity._core.vocabulary import Status
 from opparity._store.records import Shard
 
-Target = Annotated[str, Option(metavar="T", help="Where the subject runs. `opparity targets` lists them.")]
-TargetOptions = Annotated[
-    list[str] | None, Option("--target-option", metavar="KEY=VALUE", help="An option of the target.")
-]
-Device = Annotated[str | None, Option(metavar="D", help="The subject's device. References run on the CPU.")]
-Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same cases and findings.")]
-Precision = Annotated[str | None, Option(metavar="P", help="Allow computing in tf32, float16 or bfloat16.")]
-Rtol = Annotated[float | None, Option(metavar="R", help="Replace the envelope with a relative tolerance.")]
-Atol = Annotated[float | None, Option(metavar="A", help="Replace the envelope with an absolute tolerance.")]
-FailOn = Annotated[str, Option(metavar="S", help="The mildest severity that fails: imprecise, edge or wrong.")]
-Engines = Annotated[bool, Option("--engines/--no-engines", help="Use oneDNN and cuDNN, or switch them off.")]
 Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="A module or file that registers a device, backend or operator."),

@@ -63,6 +63,8 @@ class Result:
     """Why cases went unjudged, where a weaker judge was used, and the precision settings in force."""
     resolution: Mapping[str, float] = field(default_factory=dict)
     """By dtype, the smallest relative error that would have been caught at a typical output element."""
+    stale: tuple[str, ...] = ()
+    """The known failures that were tried and did not fail."""
 
     @property
     def ok(self) -> bool:

@@ -1,0 +1,69 @@
+"""The flags that every checking command takes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from opparity._cli import options
+from opparity._core.settings import Settings, settings_from
+
+
+@dataclass(frozen=True)
+class Common:
+    keywords: dict[str, Any]
+    """Only those that were given."""
+    imports: tuple[str, ...]
+
+    def settings(self, **own: Any) -> Settings:
+        """`own` are the settings for which the command has flags of its own."""
+        return settings_from(self.keywords, **own)
+
+
+def _common(
+    target: Annotated[
+        str | None, Option(metavar="T", help="Where the subject runs, by default eager. `opparity targets` lists them.")
+    ] = None,
+    target_options: Annotated[
+        list[str] | None, Option("--target-option", metavar="KEY=VALUE", help="An option of the target.")
+    ] = None,
+    device: Annotated[str | None, Option(metavar="D", help="The subject's device. References run on the CPU.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="The same seed gives the same cases and findings.")] = None,
+    precision: Annotated[str | None, Option(metavar="P", help="Allow computing in tf32, float16 or bfloat16.")] = None,
+    rtol: Annotated[float | None, Option(metavar="R", help="Replace the envelope with a relative tolerance.")] = None,
+    atol: Annotated[float | None, Option(metavar="A", help="Replace the envelope with an absolute tolerance.")] = None,
+    fail_on: Annotated[
+        str | None, Option(metavar="S", help="The mildest severity that fails: imprecise (the default), edge or wrong.")
+    ] = None,
+    engines: Annotated[
+        bool | None, Option("--engines/--no-engines", help="Use oneDNN and cuDNN (the default), or switch them off.")
+    ] = None,
+    imports: options.Imports = None,
+) -> Common:
+    keywords: dict[str, Any] = {"target": target, "target_options": options.key_values(target_options) or None}
+    keywords |= {"device": device, "seed": seed, "precision": precision, "rtol": rtol, "atol": atol}
+    keywords |= {"fail_on": fail_on, "engines": engines}
+    return Common(
+        {name: value for name, value in keywords.items() if value is not None},
+        tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ()),
+    )
+
+
+def with_common_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the common flags in place of the command's keyword parameter `common`."""
+    flags = inspect.signature(_common).parameters
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "common"]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        common = _common(**{name: given.pop(name) for name in flags})
+        command(**given, common=common)
+
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *flags.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
