@@ -5,6 +5,7 @@ import errno
 import sys
 import time as clock
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -44,8 +45,12 @@ def check(
     jobs: Annotated[
         int | None, Option(metavar="N", min=1, help="Worker processes. By default, one for each core.")
     ] = None,
-    timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for one case.")] = str(DEFAULT_TIMEOUT),
-    shrink: Annotated[bool, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers.")] = True,
+    timeout: Annotated[
+        str | None, Option(metavar="SECONDS", help=f"The limit for one case, by default {DEFAULT_TIMEOUT}.")
+    ] = None,
+    shrink: Annotated[
+        bool | None, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers (the default).")
+    ] = None,
     bench: Annotated[bool, Option("--bench", help="Also time each subject that passes, beside its reference.")] = False,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
@@ -59,18 +64,25 @@ def check(
 ) -> None:
     """Check operators on generated inputs, or subject files on their own inputs."""
     began = clock.monotonic()
-    settings = common.settings(
-        checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases, huge=huge, shrink=shrink
-    )
-    request = Request(
-        tuple(subjects or ()),
-        impl,
-        settings,
-        common.imports,
-        options.seconds(timeout, "--timeout"),
-        None if time is None else options.seconds(time, "--time"),
-        options.shard(shard),
-    )
+
+    def requested(common: Common) -> Request:
+        # The file's operators and time are for a sweep, and `--from` brings calls of its own.
+        values, sweeps = common.file.values, workload is None
+        own = {"checks": options.listed(checks), "dtypes": options.listed(dtypes), "cases": cases, "shrink": shrink}
+        return Request(
+            tuple(subjects or common.file.ops * sweeps),
+            impl,
+            common.settings(huge=huge, **own),
+            common.imports,
+            values.get("timeout", DEFAULT_TIMEOUT) if timeout is None else options.seconds(timeout, "--timeout"),
+            options.seconds(time, "--time") if time is not None else values.get("time") if sweeps else None,
+            options.shard(shard),
+        )
+
+    # `--resume` alone goes by the run folder, whatever the settings file has become since.
+    alone = resume and common.config is None and requested(replace(common, no_config=True)) == Request()
+    request = Request() if alone else requested(common)
+    jobs = jobs if alone or scheduler else jobs or common.file.values.get("jobs")
     if bench and (scheduler or workload):
         raise UsageError("--bench times operators and subject files on this machine: no --scheduler or --from.")
     if workload is not None:
@@ -83,7 +95,7 @@ def check(
         raise UsageError("--resume needs --out DIR, the folder of the run to continue.")
 
     with _run_folder(out, resume) as store, options.own_stdout() as stdout:
-        if store and resume and request == Request():
+        if store and alone:
             if store.earlier is None:
                 raise UsageError(f"{out} holds no run to resume.")
             request = Request.of(store.earlier)

@@ -1,4 +1,4 @@
-"""The flags that every checking command takes."""
+"""The flags that every checking command takes, and the settings file beneath them."""
 
 import functools
 import inspect
@@ -10,18 +10,31 @@ from typing import Annotated, Any
 from typer import Option
 
 from opparity._cli import options
-from opparity._core.settings import Settings, settings_from
+from opparity._core.config import loading
+from opparity._core.settings import Settings
 
 
 @dataclass(frozen=True)
 class Common:
     keywords: dict[str, Any]
     """Only those that were given."""
-    imports: tuple[str, ...]
+    typed_imports: tuple[str, ...] = ()
+    config: Path | None = None
+    no_config: bool = False
+    fail_on_stale: bool | None = None
+
+    @functools.cached_property
+    def file(self) -> loading.Config:
+        """Read on first use, so that a command that needs no settings is not stopped by a broken file."""
+        return loading.choose(self.config, self.no_config)
+
+    @property
+    def imports(self) -> tuple[str, ...]:
+        return self.file.imports(self.typed_imports)
 
     def settings(self, **own: Any) -> Settings:
-        """`own` are the settings for which the command has flags of its own."""
-        return settings_from(self.keywords, **own)
+        """`own` are the settings for which the command has flags of its own. The file fills in those that are None."""
+        return self.file.settings(self.keywords, self.fail_on_stale, **own)
 
 
 def _common(
@@ -43,6 +56,11 @@ def _common(
         bool | None, Option("--engines/--no-engines", help="Use oneDNN and cuDNN (the default), or switch them off.")
     ] = None,
     imports: options.Imports = None,
+    config: options.ConfigFile = None,
+    no_config: options.NoConfig = False,
+    fail_on_stale: Annotated[
+        bool | None, Option("--fail-on-stale/--no-fail-on-stale", help="Fail if a known failure now passes.")
+    ] = None,
 ) -> Common:
     keywords: dict[str, Any] = {"target": target, "target_options": options.key_values(target_options) or None}
     keywords |= {"device": device, "seed": seed, "precision": precision, "rtol": rtol, "atol": atol}
@@ -50,6 +68,9 @@ def _common(
     return Common(
         {name: value for name, value in keywords.items() if value is not None},
         tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ()),
+        config,
+        no_config,
+        fail_on_stale,
     )
 
 

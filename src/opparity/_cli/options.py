@@ -14,6 +14,7 @@ from typing import Annotated, Any, TextIO
 import typer
 from typer import Option
 
+from opparity._core.durations import seconds as seconds
 from opparity._core.errors import UsageError
 from opparity._core.vocabulary import Status
 from opparity._store.records import Shard
@@ -23,8 +24,13 @@ Imports = Annotated[
     Option("--import", metavar="MODULE", help="A module or file that registers a device, backend or operator."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else on stdout.")]
-
-_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+ConfigFile = Annotated[
+    Path | None,
+    Option(
+        "--config", metavar="FILE", help="The settings file. By default, the nearest opparity.toml or [tool.opparity]."
+    ),
+]
+NoConfig = Annotated[bool, Option("--no-config", help="Read no settings file.")]
 
 
 def exit_with(status: Status) -> typer.Exit:
@@ -34,15 +40,6 @@ def exit_with(status: Status) -> typer.Exit:
 def listed(values: Sequence[str] | None) -> list[str] | None:
     """An option may be repeated, or hold several values with commas."""
     return [item.strip() for value in values for item in value.split(",") if item.strip()] if values else None
-
-
-def seconds(text: str, option: str) -> float:
-    part = r"(\d+(?:\.\d*)?|\.\d+)\s*(sec|min|s|m|h|)\s*"
-    plain = text.strip().lower()
-    total = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, plain))
-    if len(plain) > 40 or re.sub(part, "", plain) or total <= 0:
-        raise UsageError(f"{option} takes a positive duration such as 90, 90s, 5m or 1h30m, not {text!r}.")
-    return total
 
 
 def shard(text: str | None) -> Shard:

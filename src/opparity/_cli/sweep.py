@@ -68,7 +68,8 @@ def run(request: Request, means: Means, emit: events.Subscriber) -> Result:
             lanes[-1].call(Bench.ready)
             began = max(began, time.monotonic() - request.time / 2)
         repros = ReproFolder(means.store.repros if means.store else None)
-        shared = Shared(bench, repros, emit, request.time, began, means.store, request.shard)
+        notes = means.store.earlier.notes if means.store and means.store.earlier else ()
+        shared = Shared(bench, repros, emit, request.time, began, means.store, request.shard, notes)
         return schedule.run(sources, shared, lanes, threaded=True)
 
 
@@ -105,7 +106,7 @@ def _files(sources: Sequence[Source], imports: Sequence[str]) -> dict[Path, byte
 
 
 def _header(request: Request, sources: Sequence[Source], files: dict[Path, bytes], bench: Bench) -> Header:
-    settings = request.settings
+    settings = replace(request.settings, origin="")
     entries = (Entry(name, s.op, s.file, s.symbol) for name, s in zip(unique_names(sources), sources, strict=True))
     versions = {"python": platform.python_version()}
     for name in (*_PACKAGES, *_PACKAGES_OF_TARGETS.get(settings.target.lower().partition(":")[0], ())):
@@ -116,7 +117,7 @@ def _header(request: Request, sources: Sequence[Source], files: dict[Path, bytes
         shard=request.shard,
         versions=versions,
         hardware=_hardware(settings.device),
-        notes=tuple(bench.runner.notes),
+        notes=tuple(filter(None, [*bench.runner.notes, request.settings.origin])),
         sweep=Sweep(tuple(entries), settings, request.imports, request.timeout, request.time, parcel.digests(files)),
     )
 

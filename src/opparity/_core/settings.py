@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from opparity._core.errors import UsageError, member, unknown
+from opparity._core.known import KnownFailure
 from opparity._core.vocabulary import Check, Precision, Severity
 
 
@@ -42,6 +43,11 @@ class Settings:
     huge: bool = False
     """Whether to add a case past 2^31 elements."""
     shrink: bool = True
+    known: tuple[KnownFailure, ...] = ()
+    """Those for this target and device, at the versions that are installed."""
+    fail_on_stale: bool = False
+    origin: str = field(default="", compare=False)
+    """A note that names the settings file. A run folder keeps it among its notes, since shards may differ in it."""
 
 
 def settings_from(

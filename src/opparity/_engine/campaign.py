@@ -15,7 +15,7 @@ from opparity._checks.outcome import Outcome
 from opparity._core import events
 from opparity._core.errors import UsageError
 from opparity._core.vocabulary import Check
-from opparity._engine import plan
+from opparity._engine import known, plan
 from opparity._engine.bench import Bench, Request
 from opparity._engine.inquiry import Allowance, Inquiry
 from opparity._engine.journal import Journal
@@ -111,7 +111,9 @@ class Campaign:
             # The user's call gets a graph to itself: the one that planning built, if that was on this lane.
             request, parts = replace(request, scope=self.name), [items[:1], items[1:]]
         outcomes = [outcome for part in parts if part for outcome in lane.evaluate(replace(request, items=part))]
-        return functools.partial(self.search.take, start, outcomes, time.monotonic() - began)
+        settings = self._shared.bench.settings
+        outcomes, tried = known.sifted(outcomes, replace(request, items=items), self.name, settings, lane)
+        return functools.partial(self.search.take, start, outcomes, time.monotonic() - began, tried)
 
     def _explain(self, made: Plan, allowance: Allowance, lane: Lane) -> Apply:
         inquiry = Inquiry(self.name, self._source, made, self._shared, lane, allowance)

@@ -11,6 +11,7 @@ from opparity._cases import codec
 from opparity._cases.case import Case
 from opparity._checks.outcome import Failure, Mismatch
 from opparity._core.vocabulary import Check, Severity
+from opparity._explain.traits import facts_of, size_class
 from opparity._judge.observation import Slot
 from opparity._store import records
 from opparity._store.records import SetAside
@@ -27,6 +28,7 @@ class Sample:
         self._compressed = compressed
         self._batches: list[list[Failure] | bytes] = []
         self._counts: Counter[tuple[Any, ...]] = Counter()
+        self._plainest: dict[tuple[Any, ...], list[tuple[frozenset[str], int]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._batches)
@@ -37,7 +39,8 @@ class Sample:
         for failure in failures:
             kind, case = failure.mismatch.kind, failure.case
             sort = (*kind, failure.severity, case.dtype, case.form, case.strided)
-            if self._counts[kind] < FIRST_OF_A_KIND or self._counts[sort] < FIRST_OF_A_SORT:
+            plainer = self._is_plainer(sort, case)
+            if plainer or self._counts[kind] < FIRST_OF_A_KIND or self._counts[sort] < FIRST_OF_A_SORT:
                 self._counts.update([kind, sort])
                 kept.append(failure)
             else:
@@ -46,6 +49,14 @@ class Sample:
             self._batches.append(zlib.compress(pickle.dumps(kept), 1) if self._compressed else kept)
         self.set_aside.update(rest)
         return kept, tuple(SetAside(*kind, count) for kind, count in rest.items())
+
+    def _is_plainer(self, sort: tuple[Any, ...], case: Case) -> bool:
+        """Whether it lacks something that each kept failure has, so that their known failures might not cover it."""
+        facts, earlier = facts_of(case), self._plainest.setdefault(sort, [])
+        if any(traits <= facts.traits and size <= facts.elements for traits, size in earlier):
+            return False
+        earlier.append((facts.traits, size_class(facts.elements)))
+        return True
 
     def failures(self) -> list[Failure]:
         lists = (pickle.loads(zlib.decompress(one)) if isinstance(one, bytes) else one for one in self._batches)

@@ -9,6 +9,7 @@ from opparity._cases.case import Case
 from opparity._cases.generate import Generator
 from opparity._checks.outcome import Outcome
 from opparity._core.vocabulary import Check, Status
+from opparity._engine import known
 from opparity._engine.bench import Request
 from opparity._engine.failures import Sample
 from opparity._engine.findings import finding_for
@@ -16,7 +17,7 @@ from opparity._engine.journal import Shared
 from opparity._engine.lanes import Lane
 from opparity._engine.plan import Plan
 from opparity._engine.sources import Source
-from opparity._explain import programs
+from opparity._explain import programs, traits
 from opparity._explain.causes import Cause, Explainer
 from opparity._explain.lab import Budget, Evaluate
 from opparity._store.records import Claim
@@ -52,7 +53,8 @@ class Inquiry:
                 finding = replace(
                     finding_for(cause, source, shared.bench, self.lane, shared.folder, until), cases=cases
                 )
-            claims.append(Claim(key, cases, cause.severity, finding))
+            scopes = traits.scopes_of(found, self.shared.bench.settings.dtypes)
+            claims.append(Claim(key, cases, cause.severity, finding, scopes))
         return claims
 
     def _attributed(self, cause: Cause) -> tuple[Source, Cause]:
@@ -87,7 +89,15 @@ class Inquiry:
 
     def _evaluator(self, source: Source, patience: float | None = None) -> Evaluate:
         request = Request(source, self.plan.checks, (), None, f"{self.name}/why", self.allowance.shrinking, patience)
-        return lambda cases: self.lane.evaluate(replace(request, items=tuple(cases)))
+
+        def evaluate(cases: Sequence[Case]) -> list[Outcome]:
+            outcomes = self.lane.evaluate(replace(request, items=tuple(cases)))
+            if source is not self.source:
+                return outcomes
+            # A new failure must not shrink into one that is known, and be reported as that.
+            return [known.excused(outcome, self.name, self.shared.bench.settings) for outcome in outcomes]
+
+        return evaluate
 
     def _impatient(self, source: Source) -> Evaluate:
         """Takes a twentieth of the limit for a hang, and gives up after a few."""

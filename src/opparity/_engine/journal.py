@@ -22,6 +22,7 @@ class Shared:
     began: float = field(default_factory=time.monotonic)
     store: RunFolder | None = None
     shard: Shard = field(default_factory=Shard)
+    notes: tuple[str, ...] = ()
 
 
 class Journal:

@@ -12,6 +12,7 @@ from opparity._engine.inquiry import Allowance
 from opparity._engine.journal import Journal, Shared
 from opparity._engine.lanes import Lane
 from opparity._engine.sources import Source, unique_names
+from opparity._store.ledger import Ledger
 from opparity._store.records import Batch, Planned, Record
 
 _SEARCH_SHARE = 0.6
@@ -24,14 +25,21 @@ _GRACE_SECONDS = 3
 
 def run(sources: Sequence[Source], shared: Shared, lanes: Sequence[Lane], threaded: bool) -> Result:
     try:
-        named = enumerate(zip(unique_names(sources), sources, strict=True))
-        ours = {name: source for position, (name, source) in named if shared.shard.owns(position)}
-        journal = Journal(ours, shared)
-        _Scheduler(_open_campaigns(ours, shared, journal, len(lanes)), lanes, threaded, journal.start, shared).run()
+        ledger = work(sources, shared, lanes, threaded)
     finally:
         for lane in lanes:
             lane.close()
-    return journal.ledger.result(shared.bench.settings, shared.bench.runner.notes)
+    elsewhere = [name for name in unique_names(sources) if name not in ledger.tallies]
+    return ledger.result(shared.bench.settings, [*shared.bench.runner.notes, *shared.notes], elsewhere)
+
+
+def work(sources: Sequence[Source], shared: Shared, lanes: Sequence[Lane], threaded: bool) -> Ledger:
+    """Leaves the lanes open."""
+    named = enumerate(zip(unique_names(sources), sources, strict=True))
+    ours = {name: source for position, (name, source) in named if shared.shard.owns(position)}
+    journal = Journal(ours, shared)
+    _Scheduler(_open_campaigns(ours, shared, journal, len(lanes)), lanes, threaded, journal.start, shared).run()
+    return journal.ledger
 
 
 def _open_campaigns(sources: dict[str, Source], shared: Shared, journal: Journal, lanes: int) -> list[Campaign]:

@@ -16,7 +16,7 @@ from opparity._engine.journal import Journal, Shared
 from opparity._engine.lanes import MOST_DEATHS
 from opparity._engine.plan import Plan
 from opparity._engine.tally import batch_of
-from opparity._store.records import Batch, Planned
+from opparity._store.records import Batch, Planned, Tried
 from opparity._store.tally import Tally
 
 _MOST_TOP_UP = 10
@@ -29,7 +29,7 @@ class Search:
         self.sample = failures.Sample(compressed=shared.limit is not None)
         self._name, self._shared, self._journal = name, shared, journal
         self._seen: set[int] = set()
-        self._waiting: dict[int, tuple[Sequence[Outcome], float]] = {}
+        self._waiting: dict[int, tuple[Sequence[Outcome], float, tuple[Tried, ...]]] = {}
         self._issued = 0
 
     @property
@@ -49,7 +49,7 @@ class Search:
         self._shared.emit(events.Planned(max(self.tally.planned - self._issued, 0)))
 
     def next_batch(self) -> tuple[int, tuple[Case | Key, ...]] | None:
-        if _reason_to_stop(self.tally.counts) or len(self._waiting) >= _MOST_WAITING:
+        if self._reason_to_stop() or len(self._waiting) >= _MOST_WAITING:
             return None
         endless = self._shared.limit is not None and self._shared.bench.settings.cases is None
         items = self._plan.batch(self._issued, None if endless else self.tally.planned)
@@ -58,10 +58,10 @@ class Search:
         self._issued += len(items)
         return (self._issued - len(items), items) if items else None
 
-    def take(self, start: int, outcomes: Sequence[Outcome], seconds: float) -> None:
+    def take(self, start: int, outcomes: Sequence[Outcome], seconds: float, tried: tuple[Tried, ...]) -> None:
         """Batches after the one that stops the search are dropped, since one worker would not have run them."""
-        self._waiting[start] = outcomes, seconds
-        while self.tally.drawn in self._waiting and not _reason_to_stop(self.tally.counts):
+        self._waiting[start] = outcomes, seconds, tried
+        while self.tally.drawn in self._waiting and not self._reason_to_stop():
             batch = self._summed_up(*self._waiting.pop(self.tally.drawn))
             self._journal.write(batch)
             self._shared.emit(events.Judged(self._name, batch.drawn))
@@ -77,9 +77,9 @@ class Search:
         self._shared.emit(events.Planned(more))
         return True
 
-    def _summed_up(self, outcomes: Sequence[Outcome], seconds: float) -> Batch:
+    def _summed_up(self, outcomes: Sequence[Outcome], seconds: float, tried: tuple[Tried, ...]) -> Batch:
         batch = batch_of(self._name, self.tally.drawn, outcomes, self._seen)
-        reason = _reason_to_stop(self.tally.counts + Counter(outcome.status for outcome in outcomes if outcome.status))
+        reason = self._reason_to_stop(outcomes, tried)
         kept, set_aside = self.sample.admit(outcome.failure for outcome in outcomes if outcome.failure)
         # A user's own inputs are one batch, and may hold a model's weights.
         storable = self._shared.store is not None and self._plan.space is not None
@@ -90,8 +90,12 @@ class Search:
             notes=(*batch.notes, *[f"{self._name} was stopped early, after {reason}"] * bool(reason)),
             set_aside=set_aside,
             failures=failures.encode(kept) if storable or not kept else None,
+            tried=tried,
         )
 
-
-def _reason_to_stop(counts: Counter[Status]) -> str | None:
-    return next((f"{most} or more cases of {kind}" for kind, most in MOST_DEATHS.items() if counts[kind] >= most), None)
+    def _reason_to_stop(self, outcomes: Sequence[Outcome] = (), tried: Sequence[Tried] = ()) -> str | None:
+        """A known hang takes as long as any other. A known crash is quick, and must not end the search for others."""
+        counts = self.tally.counts + Counter(outcome.status for outcome in outcomes if outcome.status)
+        counts[Status.TIMEOUT] += self.tally.known_hangs + sum(one.hung for one in tried)
+        reasons = (f"{most} or more cases of {kind}" for kind, most in MOST_DEATHS.items() if counts[kind] >= most)
+        return next(reasons, None)

@@ -1,6 +1,6 @@
 """Adds records up. A live run, a resumed one and a folder that is read all get their result here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from opparity._core.result import Finding, Result
@@ -48,7 +48,8 @@ class Ledger:
         """Whether the cause has a finding: from any subject, or from one that comes `before` this one."""
         return key in self._holders and (before is None or self._holders[key] < self._positions[before])
 
-    def result(self, settings: Settings, notes: Iterable[str]) -> Result:
+    def result(self, settings: Settings, notes: Iterable[str], elsewhere: Sequence[str] = ()) -> Result:
+        """`elsewhere` are the subjects of other shards."""
         claims = [claim for tally in self.tallies.values() for claim in tally.claims]
         findings: dict[str, Finding] = {}
         for claim in claims:
@@ -58,4 +59,4 @@ class Ledger:
             finding = findings[claim.key]
             severity = max(finding.severity, claim.severity, key=rank)
             findings[claim.key] = replace(finding, cases=finding.cases + claim.cases, severity=severity)
-        return result_of(self.tallies, list(findings.values()), settings, notes)
+        return result_of(self.tallies, list(findings.values()), settings, notes, elsewhere)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from opparity._core.known import Scope
 from opparity._core.result import Finding
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Severity, Status
@@ -92,6 +93,16 @@ class SetAside(Struct, frozen=True):
     cases: int
 
 
+class Tried(Struct, frozen=True):
+    """What became of the cases that a known failure covers."""
+
+    entry: int
+    """Its position in the settings."""
+    passed: int
+    failed: int
+    hung: int
+
+
 class Batch(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch"):
     """A subject's batches are recorded in order, whichever finished first."""
 
@@ -109,6 +120,7 @@ class Batch(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch"):
     set_aside: tuple[SetAside, ...] = ()
     failures: dict[str, Any] | None = {}
     """None if they were not stored, in which case resuming starts the subject again."""
+    tried: tuple[Tried, ...] = ()
 
     @property
     def drawn(self) -> int:
@@ -123,6 +135,8 @@ class Claim(Struct, frozen=True):
     severity: Severity
     finding: Finding | None
     """None if an earlier claim has it."""
+    scopes: tuple[Scope, ...] = ()
+    """What known failures would have to say in order to cover these cases."""
 
 
 class Finished(Struct, frozen=True, tag_field="kind", tag="finished"):

@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from opparity._core import dtypes
+from opparity._core.known import KnownFailure, stale_line
 from opparity._core.result import Finding, Result
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status, rank
@@ -28,6 +30,9 @@ class Tally:
         self.topped_up = self.finished = False
         self.resumable = True
         self.claims: tuple[Claim, ...] = ()
+        self.known_passed, self.known_failed = Counter[int](), Counter[int]()
+        """By the entry's position in the settings, the cases that it covers."""
+        self.known_hangs = 0
 
     def count(self, batch: Batch) -> None:
         for cell in batch.cells:
@@ -38,6 +43,10 @@ class Tally:
                 self.judged.update(cell.checks)
         if len(self.reasons) > 2 * _REASONS_KEPT:
             self.reasons = Counter({key: self.reasons[key] for key in _commonest(self.reasons)})
+        for tried in batch.tried:
+            self.known_passed[tried.entry] += tried.passed
+            self.known_failed[tried.entry] += tried.failed
+            self.known_hangs += tried.hung
         self.notes |= dict.fromkeys(batch.notes)
         self.drawn += batch.drawn
         self.signatures += len(batch.signatures)
@@ -54,13 +63,19 @@ def _commonest(reasons: Counter[tuple[Status | None, str]]) -> Iterable[tuple[St
 
 
 def result_of(
-    tallies: Mapping[str, Tally], findings: Sequence[Finding], settings: Settings, notes: Iterable[str]
+    tallies: Mapping[str, Tally],
+    findings: Sequence[Finding],
+    settings: Settings,
+    notes: Iterable[str],
+    elsewhere: Sequence[str] = (),
 ) -> Result:
+    """`elsewhere` are the subjects of other shards."""
+    stale = _stale(tallies, settings, elsewhere)
     counts = {status: sum(tally.counts[status] for tally in tallies.values()) for status in Status}
     judged = set().union(*(tally.judged for tally in tallies.values()))
     missing = sorted((settings.checks or frozenset()) - judged)
     reached = counts[Status.PASS] + counts[Status.FAIL] + counts[Status.KNOWN]
-    if any(
+    if (stale and settings.fail_on_stale) or any(
         rank(finding.severity) >= rank(settings.fail_on) or finding.status is not Status.FAIL for finding in findings
     ):
         status = Status.FAIL
@@ -81,14 +96,34 @@ def result_of(
         lines.append(f"nothing was judged for {_some(unjudged)}")
     if unfinished := [name for name, tally in tallies.items() if not tally.finished]:
         lines.append(f"the run is not complete: {len(unfinished)} of {len(tallies)} to go ({_some(unfinished)})")
-    dtypes = dict.fromkeys(dtype for tally in tallies.values() for dtype in sorted(tally.resolution))
+    measured = dict.fromkeys(dtype for tally in tallies.values() for dtype in sorted(tally.resolution))
     return Result(
         status=status,
         findings=tuple(findings),
         counts=counts,
         signatures=sum(tally.signatures for tally in tallies.values()),
         notes=tuple(dict.fromkeys(lines)),
-        resolution={dtype: max(tally.resolution.get(dtype, 0) for tally in tallies.values()) for dtype in dtypes},
+        resolution={dtype: max(tally.resolution.get(dtype, 0) for tally in tallies.values()) for dtype in measured},
+        stale=stale,
+    )
+
+
+def _stale(tallies: Mapping[str, Tally], settings: Settings, elsewhere: Sequence[str]) -> tuple[str, ...]:
+    lines = []
+    for number, entry in enumerate(settings.known):
+        passed = sum(tally.known_passed[number] for tally in tallies.values())
+        if not passed or any(tally.known_failed[number] for tally in tallies.values()):
+            continue
+        pending = [*elsewhere, *(name for name, tally in tallies.items() if not tally.finished)]
+        if not any(map(entry.names, pending)) and not _is_cut_off(entry, settings):
+            lines.append(stale_line(entry, passed))
+    return tuple(lines)
+
+
+def _is_cut_off(entry: KnownFailure, settings: Settings) -> bool:
+    """Whether the run left out a dtype or a check that the entry lists, in which it may still fail."""
+    return (settings.dtypes is not None and not set(entry.dtype) <= set(map(dtypes.spelled, settings.dtypes))) or (
+        settings.checks is not None and not set(entry.check) <= settings.checks
     )
 
 
@@ -97,7 +132,8 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _settings_notes(settings: Settings) -> list[str]:
-    notes = ["oneDNN and cuDNN are switched off"] * (not settings.engines)
+    notes = [settings.origin] * bool(settings.origin)
+    notes += ["oneDNN and cuDNN are switched off"] * (not settings.engines)
     if settings.rtol is not None or settings.atol is not None:
         notes.append(f"rtol={settings.rtol or 0:g} and atol={settings.atol or 0:g} replace the envelope")
     return notes
@@ -108,7 +144,7 @@ def _reasons(tallies: Iterable[Tally], with_rejected: bool) -> list[str]:
     for tally in tallies:
         reasons.update(tally.reasons)
     lines = []
-    for status in (Status.ERROR, Status.UNSUPPORTED, Status.INCONCLUSIVE, *[None] * with_rejected):
+    for status in (Status.ERROR, Status.UNSUPPORTED, Status.INCONCLUSIVE, Status.KNOWN, *[None] * with_rejected):
         ranked = sorted((-count, reason) for (kind, reason), count in reasons.items() if kind is status)
         lines += [f"{-count} {status or 'left out'}: {reason}" for count, reason in ranked[:_REASONS_SHOWN]]
     return lines

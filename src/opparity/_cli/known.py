@@ -1,0 +1,52 @@
+"""`opparity known`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opparity._cli import options
+from opparity._core.config import loading, writing
+from opparity._core.errors import UsageError
+from opparity._store.reading import open_run
+
+
+def known(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="A run folder, or the folders of its shards.")],
+    write: Annotated[
+        bool, Option("--write", help="Add the entries to the settings file, and do not print them.")
+    ] = False,
+    reason: Annotated[
+        str | None, Option(metavar="TEXT", help="Why they are accepted. By default, each entry quotes its finding.")
+    ] = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Print the known failures that would cover a run's findings, or add them to the settings file."""
+    from opparity._store.proposals import entries_for
+
+    if reason is not None and not reason.strip():
+        raise UsageError("--reason is empty. Say why the failures are accepted, or leave it out.")
+    run = open_run([folder.expanduser() for folder in folders])
+    path = config and config.expanduser()
+    is_new = path is not None and not path.exists() and path.name != loading.PYPROJECT and write
+    file = loading.Config(path) if is_new else loading.choose(path, disabled=False)
+    entries = entries_for(run, reason and " ".join(reason.split()), file.known)
+
+    tallies = run.ledger.tallies.values()
+    if unfinished := sum(not tally.finished for tally in tallies):
+        _say(f"{unfinished} of the run's {len(tallies)} subjects have not finished, so they get no entries.")
+    if any(not claim.scopes for tally in tallies for claim in tally.claims):
+        _say("An earlier opparity wrote this folder, so the entries cover only the dtype and check of each finding.")
+    if not entries:
+        _say(f"{file.path} already covers every finding." if run.result.findings else "The run has no findings.")
+    elif write:
+        path = file.path or Path(loading.NAME).absolute()
+        added = writing.add(path, entries, file.table)
+        _say(f"Added {len(added)} known failure{'s' * (len(added) != 1)} to {path}.")
+    else:
+        sys.stdout.buffer.write(writing.as_toml(entries, file.table).encode())
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The settings file: `opparity.toml`, or `[tool.opparity]` in `pyproject.toml`."""

@@ -1,0 +1,158 @@
+"""States a case, and a cause, as the plain data that known failures are written in."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from opparity._cases.case import HUGE, Case, Tensor, dtype_name
+from opparity._cases.values import extreme, period_of, values_of
+from opparity._checks.outcome import Failure
+from opparity._core import dtypes
+from opparity._core.known import DEATHS, NO_DTYPE, Facts, Scope
+from opparity._core.vocabulary import Check, Severity, rank
+from opparity._explain import edits, programs
+from opparity._explain.causes import Cause
+from opparity._explain.conditions import Trigger
+
+_LARGE, _SMALL = 8.0, 0.05
+_BY_KEY = {"shared": "shared memory", "layout out": "strided out", "cotangent": "strided gradient"}
+_BY_FIRST_WORD = {"layout": "strided", "placed": "sharded"}
+
+
+def facts_of(case: Case) -> Facts:
+    traits = {*_of_the_call(case), *(trait for tensor in case.arguments.values() for trait in _of_values(tensor))}
+    return Facts(dtype_name(case.dtype), frozenset(traits), max((t.numel for t in case.arguments.values()), default=0))
+
+
+def _of_the_call(case: Case) -> Iterator[str]:
+    tensors, backward = case.tensors.values(), case.backward
+    data = [tensor.dtype for tensor in tensors if not edits.is_index(tensor) and tensor.dtype != torch.bool]
+    present = {
+        "empty": any(tensor.numel == 0 for tensor in tensors),
+        "mixed dtypes": len(set(data)) > 1,
+        "strided": any(tensor.layout != "contiguous" for tensor in tensors),
+        "strided out": case.out_layout != "contiguous",
+        "strided gradient": backward is not None and backward.cotangent != "contiguous",
+        "shared memory": any(tensor.storage is not None for tensor in tensors),
+        "sharded": bool(case.placement),
+        "fused": bool(case.producer),
+        "frozen": backward is not None and any(t.inexact and not t.requires_grad for t in case.arguments.values()),
+        case.form: case.form != "function",
+    }
+    yield from (trait for trait, holds in present.items() if holds)
+    if backward is not None and backward.mode != "plain":
+        yield backward.mode
+    if case.invalid is not None:
+        yield from ("invalid", "extreme", f"invalid: {case.invalid}")
+    for name, value in case.kwargs.items():
+        yield from (f"{name}=*", *[f"{name}={value}"] * isinstance(value, bool | str))
+    if case.program is not None:
+        yield from (f"calls {step.op}" for step in case.program.steps)
+
+
+def _of_values(tensor: Tensor) -> list[str]:
+    try:
+        values = period_of(tensor) if tensor.numel > HUGE else values_of(tensor)
+        numbers = values.abs().double() if values.is_complex() else values.double()
+        unusual = extreme(values)
+    except (RuntimeError, TypeError):
+        return []  # A user's tensor in a dtype that has no arithmetic.
+    size = numbers.abs()
+    present = {
+        "nan": numbers.isnan(),
+        "inf": numbers.isinf(),
+        "large": size.isfinite() & (size > _LARGE),
+        "small": (size > 0) & (size < _SMALL),
+        "zero": size == 0,
+        "negative": numbers < 0,
+        "ties": torch.tensor(numbers.unique().numel() < numbers.numel()),
+    }
+    return [trait for trait, where in present.items() if where.any()] + ["extreme"] * unusual
+
+
+def size_class(elements: int) -> int:
+    """The power of two at or below, which is all that an entry says of a size."""
+    return 1 << elements.bit_length() >> 1
+
+
+def scopes_of(cause: Cause, asked: Sequence[str] | None) -> tuple[Scope, ...]:
+    """Between them they cover every member, each with as much of the trigger as holds for it.
+
+    `asked` are the dtypes that the run was limited to.
+    """
+    needed, least = _stated(cause), _least_elements(cause.trigger)
+    groups: dict[tuple[object, ...], list[tuple[Failure, Facts]]] = {}
+    for member in cause.members:
+        facts = facts_of(member.case)
+        key = member.mismatch.kind, needed & facts.traits, facts.elements >= least
+        groups.setdefault(key, []).append((member, facts))
+    scopes = []
+    for group in groups.values():
+        first, facts = group[0]
+        symptom, own = first.mismatch.symptom, cause.failure.mismatch.kind == first.mismatch.kind
+        whole = own and needed <= facts.traits and facts.elements >= least
+        seen = {facts.dtype or NO_DTYPE for _, facts in group} | (_other_dtypes(cause, asked) if whole else set())
+        checks = {member.mismatch.check for member, _ in group}
+        scope = Scope(
+            # Which pass a process died in is not known.
+            check=() if symptom in DEATHS else (Check.FORWARD if Check.FORWARD in checks else first.mismatch.check,),
+            dtype=tuple(sorted(seen)) if seen <= {*dtypes.NAMES, NO_DTYPE} else (),
+            symptom=(symptom,),
+            when=tuple(sorted(needed & facts.traits)),
+            min_elements=least * (facts.elements >= least),
+        )
+        # A search stops after a few deaths, so their dtypes are only a sample.
+        scope = replace(scope, dtype=()) if symptom in DEATHS and whole and _is_of_any_dtype(cause) else scope
+        scopes += [replace(scope, severity=severity) for severity in _severities(group)]
+    return tuple(scopes)
+
+
+def _severities(group: Sequence[tuple[Failure, Facts]]) -> list[Severity]:
+    """The worst. An edge case does not stand for imprecision on ordinary inputs, so that is listed beside it."""
+    worst = max((member.severity for member, _ in group), key=rank)
+    ordinary = any(member.severity is Severity.IMPRECISE and "extreme" not in facts.traits for member, facts in group)
+    return [worst, *[Severity.IMPRECISE] * (worst is Severity.EDGE and ordinary)]
+
+
+def _stated(cause: Cause) -> frozenset[str]:
+    """The traits of the smallest case that its trigger names."""
+    case = cause.failure.case
+    traits, named = facts_of(case).traits, {f"invalid: {case.invalid}"}
+    for key in cause.trigger.key:
+        word, _, name = key.partition(" ")
+        if word == "keyword":
+            exact = f"{name}={case.kwargs.get(name)}"
+            named.add(exact if exact in traits else f"{name}=*")
+        else:
+            named.add(_BY_KEY.get(key) or _BY_FIRST_WORD.get(word) or (key if key in traits else word))
+    if programs.is_generated(case) and _was_explained(cause.trigger):
+        named |= {trait for trait in traits if trait.startswith("calls ")}
+    return traits & named
+
+
+def _least_elements(trigger: Trigger) -> int:
+    """Half of what the smallest case needs, since shrinking does not find the very smallest."""
+    sizes = (re.fullmatch(r"(\d+) or more elements", condition.text) for condition in trigger.conditions)
+    least = max((size_class(int(size[1]) // 2) for size in sizes if size), default=0)
+    return 2**31 if "huge" in trigger.key else least
+
+
+def _named_dtypes(trigger: Trigger) -> set[str]:
+    return {name for c in trigger.conditions for name in re.split(" or | with ", c.text) if name in dtypes.NAMES}
+
+
+def _was_explained(trigger: Trigger) -> bool:
+    return bool(trigger.conditions) or trigger.otherwise == Trigger().otherwise
+
+
+def _is_of_any_dtype(cause: Cause) -> bool:
+    return _was_explained(cause.trigger) and not _named_dtypes(cause.trigger)
+
+
+def _other_dtypes(cause: Cause, asked: Sequence[str] | None) -> set[str]:
+    """Those in which the smallest case was seen to fail too, which another seed is likely to meet."""
+    floating = _is_of_any_dtype(cause) and dtype_name(cause.failure.case.dtype) in dtypes.FLOATS
+    found = set(dtypes.FLOATS) if floating else _named_dtypes(cause.trigger)
+    return found if asked is None else found & set(map(dtypes.spelled, asked))
