@@ -140,6 +140,8 @@ def eager(*names):
     """Cases a second in float32, generation included, with each operator standing in for a user's kernel."""
     bench = Bench(settings_from({}, checks=["forward"], dtypes=["float32"]))
     wrapped = [subject.for_op(op, functools.partial(op.function)) for op in map(lookup.find, names)]
+    # Both sides import Dynamo on first use, which is start-up and belongs to neither.
+    private.op_infos()
     judged(bench, planned(bench, Source(_WARM_UP)))
     requests = [request for live in wrapped for request in planned(bench, Source(live=live))]
     began = seconds()

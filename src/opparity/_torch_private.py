@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -181,6 +181,22 @@ def settle_inductor_folders() -> None:
     from torch._inductor import codecache
 
     codecache.cache_dir()
+
+
+@contextlib.contextmanager
+def onnx_registry_reused() -> Iterator[None]:
+    """The exporter otherwise parses the source of every translation for each model, which is half of its time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    original = vars(ONNXRegistry)["from_torchlib"]
+    setattr(ONNXRegistry, "from_torchlib", classmethod(_remembered(original.__func__)))  # noqa: B010 (mypy refuses `=`)
+    try:
+        yield
+    finally:
+        setattr(ONNXRegistry, "from_torchlib", original)  # noqa: B010
+
+
+_remembered = functools.cache(functools.cache)
 
 
 def is_operator(target: Any) -> bool:

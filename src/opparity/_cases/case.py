@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ HUGE = 2**31
 
 Form = Literal["function", "method", "inplace", "out"]
 Producer = Literal["neg", "clone"]
+Data = TypeVar("Data", "Case", "Tensor")
 BackwardMode = Literal["plain", "twice", "second", "checkpoint", "reentrant"]
 
 
@@ -201,7 +202,7 @@ class Case:
         """The case with `change(name, tensor)` in place of each tensor."""
         names = iter(self.tensors)
         args, kwargs, state = substitute((self.args, self.kwargs, self.state), Tensor, lambda t: change(next(names), t))
-        return replace(self, args=args, kwargs=kwargs, state=state)
+        return changed(self, args=args, kwargs=kwargs, state=state)
 
     def with_tensor(self, name: str, tensor: Tensor) -> "Case":
         """The case with one tensor changed, along with its twins when it is passed more than once."""
@@ -209,15 +210,23 @@ class Case:
         return self.map(lambda key, t: tensor if key == name or (t.storage is not None and t == old) else t)
 
 
+def changed(original: Data, **changes: Any) -> Data:
+    """`dataclasses.replace` without its checks, which take a tenth of the time of a small case."""
+    copy, old = object.__new__(type(original)), vars(original)
+    vars(copy).update({name: old[name] for name in original.__dataclass_fields__}, **changes)
+    return copy
+
+
 def substitute(value: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
     """A copy of nested arguments with `change(leaf)` for every leaf of `kind`."""
     if isinstance(value, kind):
         return change(value)
-    if type(value) in (tuple, list):
-        return type(value)(substitute(item, kind, change) for item in value)
-    if type(value) is dict:
+    container = type(value)
+    if container is tuple or container is list:
+        return container([substitute(item, kind, change) for item in value])
+    if container is dict:
         return {key: substitute(item, kind, change) for key, item in value.items()}
-    if isinstance(value, Record):
+    if container is Record:
         return Record(value.kind, substitute(value.fields, kind, change))
     return value
 

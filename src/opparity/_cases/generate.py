@@ -9,7 +9,7 @@ import torch
 
 from opparity._cases import case as cases_module
 from opparity._cases import layouts, recipes
-from opparity._cases.case import Backward, BackwardMode, Case, Drawn, Form, Tensor
+from opparity._cases.case import Backward, BackwardMode, Case, Drawn, Form, Tensor, changed
 from opparity._cases.choosers import Chooser, new_coverage
 from opparity._cases.draw import Arguments, Draw
 from opparity._cases.invalid import spoil
@@ -242,7 +242,7 @@ class Generator:
         state = [name for name, t in case.tensors.items() if name not in case.arguments and isinstance(t.values, Drawn)]
         valued |= {name: Drawn("normal", self._seed + 1000 * key.signature + n) for n, name in enumerate(state)}
         measure = key.draw == 0 and key.signature in range(0, 20, 5)
-        case = replace(with_recipes(case, valued), seed=rng.getrandbits(31), measure=measure)
+        case = changed(with_recipes(case, valued), seed=rng.getrandbits(31), measure=measure)
         return (
             case if case.invalid is None else spoil(case, rng, "inplace" in self._space.forms, self._space.two_devices)
         )
@@ -255,7 +255,7 @@ def with_recipes(case: Case, drawn: Mapping[str, Drawn]) -> Case:
     def revalue(name: str, tensor: Tensor) -> Tensor:
         if name not in drawn:
             return tensor
-        return replace(tensor, values=drawn[name] if tensor.storage is None else shared[tensor.storage])
+        return changed(tensor, values=drawn[name] if tensor.storage is None else shared[tensor.storage])
 
     return case.map(revalue)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import traceback
 import warnings
 from collections import OrderedDict, defaultdict
@@ -28,13 +29,14 @@ from opparity._core.vocabulary import Check, Status
 from opparity._judge.observation import Slot, as_tensor, identical
 from opparity._judge.oracles import engines_off
 from opparity._judge.precision import grants
-from opparity._targets.base import Batch, Died, Target, Unsupported
+from opparity._targets.base import Batch, Died, Refused, Target, Unsupported
 from opparity._targets.eager import Eager
 
 Phase = Literal["reference", "compile", "subject", "judge"]
 Watch = Callable[[Phase, Sequence[int]], None]
 """Told what is about to run, by position in the request, so that a crash can be pinned on it."""
 _GRAPHS_KEPT = 8
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass
@@ -136,6 +138,7 @@ class Runner:
             # Backward stays in this thread, where a debugger can follow it.
             torch.autograd.set_multithreading_enabled(False),
             warnings.catch_warnings(action="ignore"),
+            _fewer_collections(),
             engines,
         ):
             yield
@@ -203,12 +206,11 @@ class Runner:
                     graph = graph or self._graph(members)
                     runs = self._run_graph(graph, members)
             except Exception as error:
-                left = [rest for group in groups if (rest := [m for m in group if m.position not in outcomes])]
+                left = [[member for member in group if member.position not in outcomes] for group in groups]
                 if len(groups) > 1:
-                    halves = (left[: len(left) // 2], left[len(left) // 2 :])
-                    return outcomes | {
-                        p: o for half in halves if half for p, o in self._run_batch(half, checks).items()
-                    }
+                    for part in _parts(left, error):
+                        outcomes |= self._run_batch(part, checks)
+                    return outcomes
                 # A graph that cannot be built fails the same way on every draw.
                 affected = left[0] if turn == 0 else members
                 outcomes |= {member.position: self._raised(member, error, checks) for member in affected}
@@ -276,6 +278,15 @@ class Runner:
         return failed(errors.raised(case, error, checks), member.asked, member.reference)
 
 
+def _parts(groups: list[list[_Pending]], error: Exception) -> list[list[list[_Pending]]]:
+    """Each call that the error names by itself, or else halves."""
+    culprits = error.culprits if isinstance(error, Refused) else set()
+    rest = [group for place, group in enumerate(groups) if group and place not in culprits]
+    alone = [[group] for place, group in enumerate(groups) if group and place in culprits]
+    parts = [*alone, rest] if alone else [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
+    return [part for part in parts if part]
+
+
 def _or_error(work: Callable[[], Any]) -> Any:
     """Our own faults become a status, so that one cannot end a run or pass for a finding."""
     try:
@@ -284,6 +295,17 @@ def _or_error(work: Callable[[], Any]) -> Any:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "opparity" in frame.filename]
         where = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
         return Outcome(Status.ERROR, reason=f"opparity failed{where}: {summary(error)}")
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """A full collection walks the million objects that PyTorch's compilers keep, and tracing sets off many."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _out_of_scope(subject: Subject, case: Case) -> str | None:

@@ -26,6 +26,7 @@ class Envelope:
         self._exact = {slot: oracle.values[slot] for slot in slots}
         self.diverged = False
         """Whether jitter alone changed the course of some rerun."""
+        self._unjittered: dict[bool, Values | None] = {}
 
     @cached_property
     def first(self) -> Values:
@@ -34,12 +35,16 @@ class Envelope:
     @cached_property
     def rough(self) -> Values:
         """With a glance inside fused operators. Enough to convict a result that is far outside it."""
+        if not self._oracle.rounds:
+            return self.first
         inner = self._spread(self._style(400 + n, inside=True) for n in range(2))
         return {slot: torch.maximum(first, inner[slot]) for slot, first in self.first.items()}
 
     @cached_property
     def full(self) -> Values:
         """With more reruns, the insides of fused operators, and jumps that lie just out of reach."""
+        if not self._oracle.rounds:
+            return self.first
         more = self._spread(self._style(100 + n, rounded=n % 2 == 1) for n in range(_MORE_RERUNS))
         inner = self._spread(self._style(200 + n, inside=True) for n in range(_INNER_RERUNS))
         jumps = self._jumps()
@@ -82,7 +87,14 @@ class Envelope:
     def _zeros(self) -> Values:
         return {slot: torch.zeros(value.shape, dtype=torch.float64) for slot, value in self._exact.items()}
 
-    def _errors(self, style: Style) -> dict[Slot, torch.Tensor] | None:
+    def _errors(self, style: Style) -> Values | None:
+        if self._oracle.rounds or style.limited:
+            return self._rerun(style)
+        if style.rounded not in self._unjittered:
+            self._unjittered[style.rounded] = self._rerun(Style(gain=1, rounded=style.rounded))
+        return self._unjittered[style.rounded]
+
+    def _rerun(self, style: Style) -> Values | None:
         exact = self._exact
         try:
             values = self._oracle.rerun(style, list(exact))

@@ -30,6 +30,8 @@ class Oracle(Protocol):
     """Whether the order of its steps may decide between NaN and infinity."""
     normalises: bool
     """Whether it takes running means or factorises, which honestly turns an infinity into NaN."""
+    rounds: bool
+    """Whether jitter can move it at all."""
     has_derivative: bool
     """Whether `nudged` is accurate enough to difference, and its derivative is meant to be the gradient."""
 
@@ -77,6 +79,9 @@ class TapeOracle:
         self.accumulates = any(node.semantics.fused for node in self._tape.nodes)
         self.normalises = any(
             n.semantics.dense or re.search("var|std|norm", n.semantics.name) for n in self._tape.nodes
+        )
+        self.rounds = bool(self._numbers) or not all(
+            node.semantics.exact and not node.semantics.unordered and node.drawn is None for node in self._tape.nodes
         )
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
 
@@ -146,7 +151,7 @@ class TapeOracle:
 class BlackBoxOracle:
     """Jitters only the inputs and outputs, and takes the longest axis for the depth."""
 
-    accumulates = normalises = True
+    accumulates = normalises = rounds = True
 
     def __init__(self, experiment: Experiment, grants: Grants, reason: str) -> None:
         self._experiment, self._grants = experiment, grants

@@ -16,6 +16,14 @@ class Unsupported(Exception):
     """The target declines the call, or would fall back to eager. The message is the reason."""
 
 
+class Refused(Unsupported):
+    """A batch is declined because of these calls, by their place in it."""
+
+    def __init__(self, reason: str, culprits: set[int]) -> None:
+        super().__init__(reason)
+        self.culprits = culprits
+
+
 class Died(Exception):
     """A process of the target's own crashed or hung. The target has already cleaned up after it."""
 

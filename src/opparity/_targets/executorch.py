@@ -9,9 +9,9 @@ import torch
 
 from opparity._cases.case import Case
 from opparity._core.vocabulary import Check
-from opparity._targets.base import Script, Unsupported
-from opparity._targets.exporting import Exported, Loaded, Runtime, declined, quiet
-from opparity._targets.joining import Refused, calls_of_nodes, calls_of_paths, join, load_jointly, outputs_by_call
+from opparity._targets.base import Refused, Script, Unsupported
+from opparity._targets.exporting import Exported, Loaded, declined, quiet
+from opparity._targets.joining import JointRuntime, calls_of_nodes, calls_of_paths, outputs_by_call
 
 _SCRIPT = """\
 lowered = to_edge_transform_and_lower(program{partitioner}).to_executorch()
@@ -21,7 +21,7 @@ count = len(program.graph_signature.user_outputs)
 execute = lambda tensors: loaded.load_method("forward").execute(tensors)[-count:]"""
 
 
-class ExecuTorch(Runtime):
+class ExecuTorch(JointRuntime):
     summary = "torch.export, lowered and run by ExecuTorch's own kernels"
     # Of the layouts, it takes only channels-last.
     checks_by_name = frozenset({Check.LAYOUT})
@@ -34,8 +34,8 @@ class ExecuTorch(Runtime):
         """Why the call with these outputs in the lowered graph would not test this target."""
         return None
 
-    def admit(self, examples: Sequence[torch.Tensor], program: torch.export.ExportedProgram) -> None:
-        super().admit(examples, program)
+    def admit(self, examples: Sequence[torch.Tensor], operators: Sequence[Any]) -> None:
+        super().admit(examples, operators)
         if not all(t.is_contiguous() or t.is_contiguous(memory_format=torch.channels_last) for t in examples):
             raise Unsupported("ExecuTorch takes only contiguous and channels-last inputs")
 
@@ -46,15 +46,12 @@ class ExecuTorch(Runtime):
         """Memory is planned ahead of time, which takes an upper bound."""
         return torch.export.Dim.AUTO(max=2 * size + 2)
 
-    def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
-        return load_jointly(calls, self._load)
-
-    def _load(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
+    def convert(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
         from executorch.exir import to_edge_transform_and_lower
 
         count = sum(len(call.flat.trace.leaves) for call in calls)
         try:
-            edge = to_edge_transform_and_lower(join(self, calls), partitioner=self.partitioners())
+            edge = to_edge_transform_and_lower(self.join(calls), partitioner=self.partitioners())
             program = edge.exported_program()
             if updated := program.graph_signature.buffers_to_mutate.values():
                 raise Refused(

@@ -17,7 +17,7 @@ from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.errors import UsageError, summary
 from opparity._core.vocabulary import Check
-from opparity._targets.base import Batch, Runner, Script, Target, Unsupported
+from opparity._targets.base import Batch, Refused, Runner, Script, Target, Unsupported
 
 Loaded = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 """One call, ready to run: its tensors in, and the outputs of its `Flat` module out."""
@@ -91,10 +91,13 @@ class Trace:
 class Exported:
     flat: Flat
     program: torch.export.ExportedProgram
+    operators: Sequence[Any]
+    among: int = 1
+    """How many calls share the program."""
 
 
 class Exporter(Target):
-    """Traces each call with torch.export, so that an error belongs to one call, and hands the batch to `load`."""
+    """Traces the calls with torch.export, so that an error belongs to one call, and hands the batch to `load`."""
 
     defaults: ClassVar[Mapping[str, Any]] = {"dynamic": False}
     compile_seconds = 120
@@ -102,12 +105,15 @@ class Exporter(Target):
     def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
         super().__init__(variant, options, device)
         self._spare: dict[Any, tuple[Trace, Loaded | Unsupported]] = {}
-        """The calls of a batch that raised. The engine asks for them again in halves, and they are loaded only once."""
+        """The calls of a batch that raised. The engine asks for them again in parts, and they are loaded only once."""
 
     def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
         raise NotImplementedError
 
-    def admit(self, examples: Sequence[torch.Tensor], program: torch.export.ExportedProgram) -> None:
+    def trace(self, flats: Sequence[Flat]) -> Sequence[Exported | Unsupported]:
+        return [attempt(self._trace, flat, stage="torch.export") for flat in flats]
+
+    def admit(self, examples: Sequence[torch.Tensor], operators: Sequence[Any]) -> None:
         """Raise `Unsupported` if the target cannot be given this call as it is."""
 
     def feed(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -141,7 +147,9 @@ class Exporter(Target):
                 return [trace.rebuild(go(own)) for (trace, _), go, own in zip(calls, ready, fed, strict=True)]
 
         with kept_on_error():
-            ready = [_accepted(loaded) for _, loaded in calls]
+            if refusals := {n: loaded for n, (_, loaded) in enumerate(calls) if isinstance(loaded, Unsupported)}:
+                raise Refused(str(next(iter(refusals.values()))), set(refusals))
+        ready = [loaded for _, loaded in calls if not isinstance(loaded, Unsupported)]
         return run
 
     def _reusable(self, batch: Batch) -> bool:
@@ -152,19 +160,26 @@ class Exporter(Target):
         self, calls: torch.nn.ModuleList, examples: Sequence[Sequence[torch.Tensor]]
     ) -> list[tuple[Trace, Loaded | Unsupported]]:
         flats = [Flat(call, [self.feed(t) for t in own]) for call, own in zip(calls, examples, strict=True)]
-        traced = [attempt(self._trace, *pair, stage="torch.export") for pair in zip(flats, examples, strict=True)]
+        pairs = zip(self.trace(flats), examples, strict=True)
+        traced = [attempt(self._admitted, *pair, stage="torch.export") for pair in pairs]
         loaded = iter(self.load([call for call in traced if isinstance(call, Exported)]))
         return [
             (flat.trace, next(loaded) if isinstance(call, Exported) else call)
             for flat, call in zip(flats, traced, strict=True)
         ]
 
-    def _trace(self, flat: Flat, examples: Sequence[torch.Tensor]) -> Exported:
+    def _trace(self, flat: Flat) -> Exported:
         program = self.export(flat, flat.trace.examples)
-        if not flat.trace.leaves:
-            raise Unsupported("the call returns nothing that the graph computes")
-        self.admit(examples, program)
-        return Exported(flat, program)
+        return Exported(
+            flat, program, [node.target for node in program.graph.nodes if private.is_operator(node.target)]
+        )
+
+    def _admitted(self, call: Exported | Unsupported, examples: Sequence[torch.Tensor]) -> Exported | Unsupported:
+        if isinstance(call, Exported):
+            if not call.flat.trace.leaves:
+                raise Unsupported("the call returns nothing that the graph computes")
+            self.admit(examples, call.operators)
+        return call
 
     def export(self, module: torch.nn.Module, examples: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
         shapes = None
@@ -216,9 +231,8 @@ class Runtime(Exporter):
     def feed(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
-    def admit(self, examples: Sequence[torch.Tensor], program: torch.export.ExportedProgram) -> None:
+    def admit(self, examples: Sequence[torch.Tensor], operators: Sequence[Any]) -> None:
         """The copies hold the same values, which is not enough for a call that depends on where they are."""
-        operators = [node.target for node in program.graph.nodes if private.is_operator(node.target)]
         storages = [tensor.untyped_storage().data_ptr() for tensor in examples if tensor.numel()]
         writes = any(parameter.written for op in operators for parameter in private.parameters(op))
         if writes and len(set(storages)) < len(storages):
@@ -262,12 +276,6 @@ def quiet() -> Iterator[io.StringIO]:
         root.handlers[:] = handlers
         if root.level != level:
             root.setLevel(level)
-
-
-def _accepted(loaded: Loaded | Unsupported) -> Loaded:
-    if isinstance(loaded, Unsupported):
-        raise Unsupported(*loaded.args)
-    return loaded
 
 
 def _split(tensors: Sequence[torch.Tensor], counts: Sequence[int]) -> list[list[torch.Tensor]]:

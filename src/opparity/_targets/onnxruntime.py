@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 
 import torch
 
+from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.errors import UsageError, unknown
-from opparity._targets.base import Script, Unsupported
+from opparity._targets.base import Refused, Script, Unsupported
 from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined
-from opparity._targets.joining import Refused, calls_of_nodes, join, load_jointly, outputs_by_call
+from opparity._targets.joining import JointRuntime, calls_of_nodes, outputs_by_call
 
 _CPU = "CPUExecutionProvider"
 _LEVELS = {
@@ -38,9 +39,10 @@ def _runtime() -> Any:
     return onnxruntime
 
 
-class OnnxRuntime(Runtime):
+class OnnxRuntime(JointRuntime):
     summary = "torch.onnx.export, run by ONNX Runtime"
     defaults: ClassVar[Mapping[str, Any]] = {**Runtime.defaults, "opset": 20, "provider": _CPU, "optimization": "all"}
+    batch_size = 64
 
     def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
         super().__init__(variant, options, device)
@@ -54,20 +56,18 @@ class OnnxRuntime(Runtime):
         if not 7 <= self.options["opset"] <= (newest := onnx.defs.onnx_opset_version()):
             raise UsageError(f"The target option opset must be from 7 to {newest}, not {self.options['opset']}.")
 
-    def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
-        return load_jointly(calls, self._load)
-
-    def _load(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
-        model = self._convert(calls)
+    def convert(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
+        model = self._to_onnx(calls)
         left = iter(model.graph.inputs)
         inputs = [[next(left) for _ in call.flat.trace.examples] for call in calls]
         parts = zip(calls, inputs, outputs_by_call(list(model.graph.outputs), calls), strict=True)
         return [attempt(self._open, call, model, *ends, stage="ONNX optimisation") for call, *ends in parts]
 
-    def _convert(self, calls: Sequence[Exported]) -> Any:
+    def _to_onnx(self, calls: Sequence[Exported]) -> Any:
         opset = self.options["opset"]
         try:
-            converted = torch.onnx.export(join(self, calls), opset_version=opset, optimize=False, verbose=False)
+            with private.onnx_registry_reused():
+                converted = torch.onnx.export(self.join(calls), opset_version=opset, optimize=False, verbose=False)
         except Exception as error:
             raise Refused(str(_conversion_failure(error)), _culprits(error)) from error
         assert converted is not None
