@@ -33,6 +33,8 @@ class Source:
     live: Subject | None = None
     limited: bool = False
     """Whether a subject file's inputs must keep to the limit on a case's bytes."""
+    seed: int | None = None
+    """The seed under which the file is loaded, when that is not the run's."""
 
     @property
     def name(self) -> str:
@@ -54,6 +56,7 @@ class Source:
             return self.live
         if self.file is None:
             return subject.for_op(lookup.find(self.name))
+        seed = seed if self.seed is None else self.seed
         # Every worker must see the same weights and inputs, even if the file does not seed them.
         torch.manual_seed(seed)
         module = load_file(self.file)

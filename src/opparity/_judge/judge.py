@@ -106,6 +106,21 @@ class Judge:
             self._envelopes[group] = Envelope(self.oracle, slots, self._seed)
         return self._envelopes[group]
 
+    def estimates(self, slot: Slot, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], bool]:
+        """All of the envelope that a verdict on this value may read, by attribute, and whether a rerun diverged.
+
+        An estimate is left out, or zero, where it cannot matter.
+        """
+        envelope = self.envelope(slot)
+        found = {"first": envelope.first[slot], "rough": envelope.rough[slot], "full": envelope.full[slot]}
+        # A verdict reads `diverged` before it asks for the reruns below, which would add to it.
+        diverged, slack = envelope.diverged, _slack(self.oracle.values[slot], dtype)
+        found["range_error"] = envelope.range_error[slot].where(envelope.range_error[slot] > slack, 0)
+        if self.oracle.audit.depth > _LONG:
+            found["drift"] = envelope.drift[slot]
+        envelope.diverged = diverged
+        return found, diverged
+
     @cached_property
     def extreme_inputs(self) -> bool:
         return any(extreme(values) for values in self._inputs.values())
@@ -301,7 +316,15 @@ def _deviation(c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> De
     got, expected = c.got[index].item(), c.expected[index].item()
     if inexact(c.dtype) and not _holds(c.dtype, expected):
         expected = c.expected[index].to(c.dtype).item()
-    return Deviation(index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager)
+    worst = index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager
+    return Deviations(*worst, (c.got, c.expected, c.error, allowed, wrong))
+
+
+@dataclass(frozen=True, eq=False)
+class Deviations(Deviation):
+    """With every element, for a plot: got, expected, error, allowed error, and whether it is wrong."""
+
+    elements: tuple[torch.Tensor, ...] = ()
 
 
 def _holds(dtype: torch.dtype, value: complex) -> bool:

@@ -1,0 +1,163 @@
+"""`opparity record` and `opparity replay`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from opparity._cli import options
+from opparity._cli.common import Common, with_common_flags
+from opparity._cli.request import DEFAULT_TIMEOUT, Request
+from opparity._core.errors import UsageError
+from opparity._core.settings import Settings, settings_from
+from opparity._core.vocabulary import Check, Status
+from opparity._store.folder import RunFolder
+
+_SUBJECTS = "OP | GLOB | @FAMILY | FILE.py"
+_NOT_STORED = frozenset({Check.RNG, Check.REPEAT})
+
+Checks = Annotated[
+    list[str] | None,
+    Option("--check", metavar="C", help="forward, gradient, layout, mutation or errors. By default, all that apply."),
+]
+Dtypes = Annotated[list[str] | None, Option("--dtype", metavar="D", help="Only these dtypes, for operators.")]
+Jobs = Annotated[int | None, Option(metavar="N", min=1, help="Worker processes. By default, one for each core.")]
+Timeout = Annotated[
+    str | None, Option(metavar="SECONDS", help=f"The limit for one case, by default {DEFAULT_TIMEOUT}.")
+]
+
+
+def record(
+    subjects: Annotated[list[str], Argument(metavar=f"({_SUBJECTS})...", help="What to record.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder, or one of goldens to add to.")],
+    cases: Annotated[int | None, Option(metavar="N", help="Cases for each operator, by default 40.")] = None,
+    dtypes: Dtypes = None,
+    checks: Checks = None,
+    seed: Annotated[int, Option(metavar="S", help="The same seed gives the same cases.")] = 0,
+    jobs: Jobs = None,
+    timeout: Timeout = None,
+    imports: options.Imports = None,
+    config: options.ConfigFile = None,
+    no_config: options.NoConfig = False,
+    as_json: options.Json = False,
+) -> None:
+    """Store cases with the results of PyTorch on this CPU, to replay elsewhere or after an upgrade."""
+    settings = settings_from({"seed": seed}, checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases)
+    typed = tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ())
+    # The rest of a settings file describes what is on trial, and a recording is of the reference.
+    common = Common({}, typed, config, no_config)
+    request = Request(tuple(subjects), None, _stored_checks(settings, checks), common.imports, _limit(timeout, common))
+    with _explained(f" {out} is as it was."), options.own_stdout() as stdout:
+        _start_workers()
+        from opparity._cli import golden_runs
+
+        summary = golden_runs.record(request, out.expanduser(), jobs, sys.stderr if as_json else stdout)
+        if as_json:
+            options.print_json(summary, stdout)
+    raise Exit(0 if summary["status"] is Status.PASS else 3)
+
+
+@with_common_flags
+def replay(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A folder that `opparity record` made.")],
+    subjects: Annotated[
+        list[str] | None,
+        Argument(metavar=f"[{_SUBJECTS}]...", help="Only these operators, and the files that were recorded."),
+    ] = None,
+    impl: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own version of the operator.")] = None,
+    checks: Checks = None,
+    dtypes: Dtypes = None,
+    jobs: Jobs = None,
+    timeout: Timeout = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
+    ] = None,
+    as_json: options.Json = False,
+    *,
+    common: Common,
+) -> None:
+    """Judge this machine, a device, a target or this PyTorch against recorded goldens."""
+    settings = _stored_checks(common.settings(checks=options.listed(checks), dtypes=options.listed(dtypes)), checks)
+    if impl is not None and not subjects:
+        raise UsageError("--impl needs exactly one operator, the one that it implements.")
+    if out is not None and out.expanduser().resolve().is_relative_to(folder.expanduser().resolve()):
+        raise UsageError(f"--out {out} would mix a run with the goldens in {folder}. Name a folder outside it.")
+    request = Request(tuple(subjects or ()), impl, settings, common.imports, _limit(timeout, common))
+    with _explained(""), _run_folder(out) as store, options.own_stdout() as stdout:
+        _start_workers()
+        from rich.console import Console
+
+        from opparity._cli import golden_runs
+        from opparity._report import json
+        from opparity._report.terminal import Terminal
+
+        errors, jobs = Console(stderr=True), jobs or common.file.values.get("jobs")
+        with Terminal(errors if as_json else Console(file=stdout), errors, endless=False) as terminal:
+            result, damaged, missing = golden_runs.replay(request, folder.expanduser(), jobs, store, terminal)
+        terminal.conclude(result)
+        if as_json:
+            names = [damage.path.name for damage in damaged]
+            options.print_json(json.of_result(result) | {"damaged": names, "missing": missing}, stdout)
+    for damage in damaged:
+        print(f"opparity: in {folder}, {damage}. Restore it, or record it again.", file=sys.stderr)
+    raise Exit(2) if damaged and result.status is not Status.FAIL else options.exit_with(result.status)
+
+
+def _stored_checks(settings: Settings, typed: list[str] | None) -> Settings:
+    """A settings file may list the other checks for `check`'s sake."""
+    if settings.checks is None or not settings.checks & _NOT_STORED:
+        return settings
+    if typed or settings.checks <= _NOT_STORED:
+        raise UsageError(
+            "Goldens hold no rng or repeat check, since those call the reference again; use `opparity check`. "
+            "Random calls are stored with their generator's state, and judged by the other checks."
+        )
+    return replace(settings, checks=settings.checks - _NOT_STORED)
+
+
+def _limit(timeout: str | None, common: Common) -> float:
+    return (
+        common.file.values.get("timeout", DEFAULT_TIMEOUT) if timeout is None else options.seconds(timeout, "--timeout")
+    )
+
+
+def _start_workers() -> None:
+    from opparity._engine import forkserver
+
+    forkserver.start()
+
+
+@contextlib.contextmanager
+def _run_folder(out: Path | None) -> Iterator[RunFolder | None]:
+    if out is None:
+        yield None
+        return
+    if (out.expanduser() / "run.json").exists():
+        raise UsageError(f"{out} already holds a run. Name another folder.")
+    with contextlib.closing(RunFolder(out.expanduser(), resume=False)) as store:
+        try:
+            yield store
+        except UsageError:
+            store.give_up()
+            raise
+
+
+@contextlib.contextmanager
+def _explained(state: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"opparity: interrupted.{state}", file=sys.stderr)
+        raise Exit(130) from None
+    except OSError as error:
+        if error.errno is None:
+            raise
+        print(
+            f"opparity: stopped, because {error.filename or 'a file'} cannot be written: {error.strerror}.",
+            file=sys.stderr,
+        )
+        raise Exit(3) from None
