@@ -2,12 +2,23 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
 # Tests run two at a time, so each keeps to one core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_settings_file_by_accident(tmp_path_factory):
+    """The search for one stops at the root of a repository, so the tests' folders are made to lie in one."""
+    from opparity._core.config import loading
+
+    (tmp_path_factory.getbasetemp() / ".git").mkdir(exist_ok=True)
+    if stray := loading.find(Path.cwd()).path:
+        pytest.exit(f"{stray} would change what the tests run. Move it away.", pytest.ExitCode.USAGE_ERROR)
 
 
 @pytest.fixture(autouse=True)

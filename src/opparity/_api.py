@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -22,6 +22,7 @@ from opparity._engine.findings import ReproFolder
 from opparity._engine.lanes import LocalLane
 from opparity._engine.sources import Source
 from opparity._locate import harvesting, locating
+from opparity._store.ledger import Ledger
 
 Function = Callable[..., Any]
 
@@ -41,7 +42,7 @@ def check(
     random state come back untouched.
     """
     if settings.get("device") is None:
-        settings["device"] = _device_of(subject, inputs, kwargs)
+        settings["device"] = device_of(subject, inputs, kwargs)
     chosen = settings_from(settings, checks=checks)
     return _run(subjects.for_inputs(subject, inputs, {} if kwargs is None else kwargs, reference, chosen.seed), chosen)
 
@@ -97,7 +98,7 @@ def locate(
     Each operator is also judged on its own, fed the reference's inputs. `backward` covers the backward pass.
     """
     if settings.get("device") is None:
-        settings["device"] = _device_of(model, inputs, kwargs)
+        settings["device"] = device_of(model, inputs, kwargs)
     chosen = settings_from(settings)
     subject = subjects.for_inputs(model, inputs, {} if kwargs is None else kwargs, None, chosen.seed)
     with _in_this_process(chosen) as (bench, lane):
@@ -129,24 +130,40 @@ def harvest() -> Iterator[Harvest]:
         yield Harvest(collector)
 
 
-def _device_of(subject: Function, inputs: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
+def device_of(subject: Function, inputs: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
     tensors = [*leaves((inputs, kwargs), torch.Tensor), *subjects.state_of(subject).values()]
     return next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
 
 
 @contextlib.contextmanager
 def _in_this_process(settings: Settings) -> Iterator[tuple[Bench, LocalLane]]:
-    with _random_state_kept(settings.device), _on_the_cpu():
+    with undisturbed(settings.device):
         bench = Bench(settings)
         with contextlib.closing(LocalLane(bench)) as lane:
             yield bench, lane
 
 
 def _run(subject: Subject, settings: Settings) -> Result:
-    with _random_state_kept(settings.device), _on_the_cpu():
-        bench = Bench(settings)
-        shared = Shared(bench, ReproFolder(), lambda event: None)
-        return schedule.run([Source(live=subject)], shared, [LocalLane(bench)], threaded=False)
+    with undisturbed(settings.device):
+        ledger, notes = run_here(subject, settings, ReproFolder())
+    return ledger.result(settings, notes)
+
+
+def run_here(
+    subject: Subject, settings: Settings, folder: ReproFolder, imports: Sequence[str] = ()
+) -> tuple[Ledger, Sequence[str]]:
+    """The run's records and its notes."""
+    bench = Bench(settings, imports)
+    with contextlib.closing(LocalLane(bench)) as lane:
+        shared = Shared(bench, folder, lambda event: None)
+        return schedule.work([Source(live=subject)], shared, [lane], threaded=False), bench.runner.notes
+
+
+@contextlib.contextmanager
+def undisturbed(device: str) -> Iterator[None]:
+    """The caller's default device does not reach the run, and the run leaves the caller's random state alone."""
+    with _random_state_kept(device), _on_the_cpu():
+        yield
 
 
 def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:

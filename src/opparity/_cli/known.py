@@ -31,7 +31,8 @@ def known(
     path = config and config.expanduser()
     is_new = path is not None and not path.exists() and path.name != loading.PYPROJECT and write
     file = loading.Config(path) if is_new else loading.choose(path, disabled=False)
-    entries = entries_for(run, reason and " ".join(reason.split()), file.known)
+    reason = reason and " ".join(reason.split())
+    entries = entries_for(run.ledger, run.header.sweep.settings, run.header.versions, reason, file.known)
 
     tallies = run.ledger.tallies.values()
     if unfinished := sum(not tally.finished for tally in tallies):

@@ -83,28 +83,25 @@ def scopes_of(cause: Cause, asked: Sequence[str] | None) -> tuple[Scope, ...]:
     `asked` are the dtypes that the run was limited to.
     """
     needed, least = _stated(cause), _least_elements(cause.trigger)
-    groups: dict[tuple[object, ...], list[tuple[Failure, Facts]]] = {}
+    groups: dict[tuple[frozenset[str], int], list[tuple[Failure, Facts]]] = {}
     for member in cause.members:
         facts = facts_of(member.case)
-        key = member.mismatch.kind, needed & facts.traits, facts.elements >= least
-        groups.setdefault(key, []).append((member, facts))
-    scopes = []
-    for group in groups.values():
-        first, facts = group[0]
-        symptom, own = first.mismatch.symptom, cause.failure.mismatch.kind == first.mismatch.kind
-        whole = own and needed <= facts.traits and facts.elements >= least
+        groups.setdefault((needed & facts.traits, least * (facts.elements >= least)), []).append((member, facts))
+    # A death is never put down to another kind of cause. Which pass it came in is not known.
+    died, scopes = cause.failure.mismatch.symptom in DEATHS, []
+    for (when, size), group in groups.items():
+        whole = (when, size) == (needed, least)
         seen = {facts.dtype or NO_DTYPE for _, facts in group} | (_other_dtypes(cause, asked) if whole else set())
+        # A search stops after a few deaths, so their dtypes are only a sample.
+        any_dtype = (died and whole and _is_of_any_dtype(cause)) or not seen <= {*dtypes.NAMES, NO_DTYPE}
         checks = {member.mismatch.check for member, _ in group}
         scope = Scope(
-            # Which pass a process died in is not known.
-            check=() if symptom in DEATHS else (Check.FORWARD if Check.FORWARD in checks else first.mismatch.check,),
-            dtype=tuple(sorted(seen)) if seen <= {*dtypes.NAMES, NO_DTYPE} else (),
-            symptom=(symptom,),
-            when=tuple(sorted(needed & facts.traits)),
-            min_elements=least * (facts.elements >= least),
+            check=() if died else tuple(sorted(checks - {Check.LAYOUT} if Check.FORWARD in checks else checks)),
+            dtype=() if any_dtype else tuple(sorted(seen)),
+            symptom=tuple(sorted({member.mismatch.symptom for member, _ in group})),
+            when=tuple(sorted(when)),
+            min_elements=size,
         )
-        # A search stops after a few deaths, so their dtypes are only a sample.
-        scope = replace(scope, dtype=()) if symptom in DEATHS and whole and _is_of_any_dtype(cause) else scope
         scopes += [replace(scope, severity=severity) for severity in _severities(group)]
     return tuple(scopes)
 

@@ -1,7 +1,7 @@
 """The known failures that would cover a run's findings."""
 
 import glob
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from packaging.version import Version
@@ -9,20 +9,26 @@ from packaging.version import Version
 from opparity._core.config.loading import is_in_range
 from opparity._core.known import NO_DTYPE, KnownFailure, Scope
 from opparity._core.result import Finding
+from opparity._core.settings import Settings
 from opparity._core.vocabulary import Status
-from opparity._store.reading import Run
+from opparity._store.ledger import Ledger
 
 _NOT_UNDER_TEST = ("python", "opparity", "numpy", "scipy")
 _LONGEST_QUOTE = 200
 
 
-def entries_for(run: Run, reason: str | None = None, existing: Sequence[KnownFailure] = ()) -> list[KnownFailure]:
+def entries_for(
+    ledger: Ledger,
+    settings: Settings,
+    versions: Mapping[str, str],
+    reason: str | None = None,
+    existing: Sequence[KnownFailure] = (),
+) -> list[KnownFailure]:
     """Without those that an existing entry, or another of these, makes needless."""
-    settings, versions = run.header.sweep.settings, run.header.versions
-    claims = [(name, claim) for name, tally in run.ledger.tallies.items() for claim in tally.claims]
+    claims = [(name, claim) for name, tally in ledger.tallies.items() for claim in tally.claims]
     findings = {claim.key: claim.finding for _, claim in reversed(claims) if claim.finding}
     # No upper bound, so that after an upgrade an entry that was fixed is reported as stale.
-    tested = {name: Version(version) for name, version in versions.items() if name not in _NOT_UNDER_TEST}
+    tested = {name: Version(str(version)) for name, version in versions.items() if name not in _NOT_UNDER_TEST}
     ranges = tuple(f"{name}>={version.major}.{version.minor}" for name, version in tested.items())
     proposed = [
         KnownFailure(
