@@ -1,6 +1,7 @@
 """The run folder's format, on a sample that version 1 wrote. Never regenerate the sample: users have such folders."""
 
 import itertools
+import json
 import random
 import shutil
 from dataclasses import replace
@@ -8,14 +9,19 @@ from pathlib import Path
 
 import pytest
 from msgspec import structs
+from run_folders import MODEL_SAMPLE, cell, failing, finding, write_run
 
 from opparity import Severity, UsageError
 from opparity._engine import failures, parcel
-from opparity._store import reading, records
+from opparity._report import html, junit, markdown
+from opparity._report.diff import views
+from opparity._report.diff.comparison import compare
+from opparity._store import model, reading, records
 from opparity._store.folder import RunFolder
 from opparity._store.ledger import Ledger
 from opparity._store.reading import open_run
 from opparity._store.records import Batch, Claim, Finished, Shard
+from opparity._store.survey import open_survey
 
 SAMPLE = Path(__file__).with_name("run_v1")
 
@@ -60,6 +66,75 @@ def test_damage_is_named_or_harmless(folder, name):
             assert name in str(error)
             refusals += 1
     assert refusals > 80
+
+
+def test_settings_that_are_newer_than_a_folder_have_their_defaults():
+    old = reading.header_of(SAMPLE)
+    new = structs.replace(old, sweep=structs.replace(old.sweep, settings=replace(old.sweep.settings)))
+    assert reading.differences(old, new) == []
+
+
+def test_the_sample_of_a_model_still_reads():
+    survey = open_survey([MODEL_SAMPLE])
+    (found,) = survey.findings
+    assert (found.module, found.repro.parent, survey.result.cases) == ("block3.act", MODEL_SAMPLE.resolve(), 27)
+    assert (len(survey.path), survey.path[15].error, len(found._evidence.sample.points)) == (26, 0.00441, 52)
+    assert open_survey([MODEL_SAMPLE / model.FILE]).result == survey.result
+
+
+def test_damage_to_a_model_is_named_or_harmless(tmp_path):
+    file = Path(shutil.copy(MODEL_SAMPLE / model.FILE, tmp_path))
+    whole, expected, rng = file.read_bytes(), reading.model_in(file), random.Random(0)
+    file.write_bytes(b"\xef\xbb\xbf" + json.dumps(json.loads(whole), indent=2).replace("\n", "\r\n").encode())
+    assert reading.model_in(file) == expected
+    refusals = 0
+    for _ in range(150):
+        at = rng.randrange(len(whole) - 2)
+        file.write_bytes(
+            whole[:at] + rng.choice([b"", b"7", b"\0", b"\xff", b'"']) + rng.choice([whole[at + 1 :], b""])
+        )
+        try:
+            assert open_survey([tmp_path]).result == expected.result and reading.model_in(file) == expected
+        except UsageError as error:
+            assert model.FILE in str(error)
+            refusals += 1
+    assert refusals > 130
+    file.write_bytes(whole.replace(b'"version":1', b'"version":2', 1))
+    with pytest.raises(UsageError, match="format version 2"):
+        open_survey([tmp_path])
+
+
+def places_in(value):
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield value, key
+        yield from places_in(item)
+
+
+@pytest.mark.parametrize("name", ["results.jsonl", model.FILE])
+def test_odd_values_under_a_good_checksum_are_refused_or_shown(tmp_path, name):
+    """As another tool might write them."""
+    operators = {"abs": [*failing(finding("abs")), cell("unsupported", dtype="int8", reason="no")]}
+    folder = (
+        shutil.copytree(MODEL_SAMPLE, tmp_path / "a") if name == model.FILE else write_run(tmp_path / "a", operators)
+    )
+    lines, sound, rng = (folder / name).read_text().splitlines(), open_survey([folder]), random.Random(0)
+    shown = 0
+    for _ in range(120):
+        documents = [{key: item for key, item in json.loads(line).items() if key != "crc32"} for line in lines]
+        holder, key = rng.choice([place for document in documents for place in places_in(document)])
+        holder[key] = rng.choice([None, -1, 0, 1e308, float("nan"), "", "..", "a\0", [], {}])
+        sealed = (json.dumps(data | {"crc32": records._checksum(data)}) + "\n" for data in documents)
+        (folder / name).write_text("".join(sealed))
+        try:
+            survey = open_survey([folder])
+        except UsageError as error:
+            assert name in str(error)
+            continue
+        page = html.render(survey).partition('id="data">')[2].partition("</script>")[0]
+        assert json.loads(page, parse_constant=pytest.fail) and junit.render(survey) and markdown.summary(survey)
+        assert views.as_markdown(compare(sound, survey)) and views.as_markdown(compare(survey, sound))
+        shown += 1
+    assert 10 < shown < 110
 
 
 def test_a_missing_batch_is_noticed(folder):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from opparity._cases.case import Case, Tensor
+from opparity._core.evidence import Sample
 from opparity._core.vocabulary import Check, Severity, Status
 from opparity._judge.observation import Slot
 
@@ -27,6 +28,7 @@ class Mismatch:
     """The worst element, which shrinking tries to keep, and the shape of the value that holds it."""
     raises: str | None = None
     """The type of the exception, when raising it is the failure."""
+    sample: Sample | None = field(default=None, repr=False)
 
     @property
     def kind(self) -> tuple[Check, str]:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from opparity._checks.outcome import Mismatch
+from opparity._checks.sampling import sample_of
 from opparity._core.vocabulary import Check
 from opparity._judge.judge import Deviation
 from opparity._judge.observation import Slot
@@ -44,7 +45,8 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
     else:
         test = "got != got" if d.expected != d.expected else "got == expected"
     lines.append(f'assert {test}, f"got {{got}}, expected {{expected}}"')
-    return Mismatch(check, f"{slot.kind} value", message, tuple(lines), small=d.small, index=d.index, shape=d.shape)
+    symptom, proof = f"{slot.kind} value", tuple(lines)
+    return Mismatch(check, symptom, message, proof, small=d.small, index=d.index, shape=d.shape, sample=sample_of(d))
 
 
 def fact_mismatch(

@@ -3,7 +3,7 @@
 import contextlib
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,12 +15,13 @@ from opparity._cli.common import Common, with_common_flags
 from opparity._cli.request import Request
 from opparity._core.errors import UsageError, summary
 from opparity._core.result import Result
-from opparity._core.settings import Settings
+from opparity._store import model
 
 if TYPE_CHECKING:
     from opparity._cases.case import Case
     from opparity._engine.bench import Bench
     from opparity._engine.lanes import Lane
+    from opparity._locate.chart import Chart
 
 
 @with_common_flags
@@ -29,7 +30,7 @@ def locate(
     backward: Annotated[bool, Option("--backward", help="Cover the backward pass too.")] = False,
     timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for one step on the whole model.")] = "1800",
     shrink: Annotated[bool, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers.")] = True,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Where repros go. By default, a temporary folder.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="For repros, and a record for `opparity report`.")] = None,
     as_json: options.Json = False,
     *,
     common: Common,
@@ -37,9 +38,9 @@ def locate(
     """Find the operators, modules and lines that make a model's results wrong."""
     settings = common.settings(shrink=shrink)
     path, limit = options.existing_file(file), options.seconds(timeout, "--timeout")
-    options.verify_folder(out)
+    out = _folder(out)
 
-    def work(bench: "Bench", lane: "Lane") -> Result:
+    def work(bench: "Bench", lane: "Lane", chart: "Chart | None") -> Result:
         from opparity._engine.findings import ReproFolder
         from opparity._engine.sources import Source
         from opparity._locate import locating
@@ -47,9 +48,9 @@ def locate(
         def say(stage: str) -> None:
             print(f"{stage}...", file=sys.stderr)
 
-        return locating.locate(Source(file=path), bench, lane, ReproFolder(out), backward, say)
+        return locating.locate(Source(file=path), bench, lane, ReproFolder(out), backward, say, chart)
 
-    raise _report(work, path.name, settings, common.imports, limit, as_json)
+    raise _report(work, path, Request(settings=settings, imports=common.imports, timeout=limit), out, as_json)
 
 
 def check_workload(file: str, request: Request, out: Path | None, as_json: bool) -> Exit:
@@ -60,25 +61,30 @@ def check_workload(file: str, request: Request, out: Path | None, as_json: bool)
         )
     if settings.huge:
         raise UsageError("--from keeps the shapes that its file uses, so it takes no --huge.")
-    options.verify_folder(out)
+    out = _folder(out)
 
-    def work(bench: "Bench", lane: "Lane") -> Result:
+    def work(bench: "Bench", lane: "Lane", chart: "Chart | None") -> Result:
         from opparity._engine import plan
         from opparity._engine.findings import ReproFolder
         from opparity._locate import harvesting
 
         plan.dtypes_named(settings.dtypes or ())
-        return harvesting.check(_calls_of(path, settings.seed), bench, lane, ReproFolder(out))
+        return harvesting.check(_calls_of(path, settings.seed), bench, lane, ReproFolder(out), chart)
 
-    return _report(work, path.name, settings, request.imports, request.timeout, as_json)
+    return _report(work, path, request, out, as_json)
+
+
+def _folder(out: Path | None) -> Path | None:
+    out = out and out.expanduser()
+    options.verify_folder(out)
+    return out
 
 
 def _report(
-    work: Callable[["Bench", "Lane"], Result],
-    name: str,
-    settings: Settings,
-    imports: Sequence[str],
-    timeout: float,
+    work: Callable[["Bench", "Lane", "Chart | None"], Result],
+    path: Path,
+    request: Request,
+    out: Path | None,
     as_json: bool,
 ) -> Exit:
     """The target runs in a worker, so that a crash is a finding."""
@@ -89,19 +95,28 @@ def _report(
 
         from rich.console import Console
 
+        from opparity._cli import sweep
         from opparity._engine.bench import Bench
         from opparity._engine.isolation import WorkerLane
+        from opparity._engine.sources import Source
+        from opparity._locate.chart import Chart
         from opparity._report import json
         from opparity._report.terminal import Terminal
 
-        bench = Bench(settings, imports, timeout)
+        bench, chart = Bench(request.settings, request.imports, request.timeout), Chart()
+        header = sweep._header(request, [Source(file=path)], {path: path.read_bytes()}, bench)
         with contextlib.closing(WorkerLane(bench)) as lane:
-            result = work(bench, lane)
+            result = work(bench, lane, chart if out else None)
         errors = Console(stderr=True)
         terminal = Terminal(errors if as_json else Console(file=stdout), errors, endless=False)
-        terminal.review({name: result.counts}, result)
+        terminal.review({path.name: result.counts}, result)
         if as_json:
             options.print_json(json.of_result(result), stdout)
+        if out:
+            try:
+                model.write(out, header, result, chart.cells, chart.path)
+            except OSError as error:
+                print(f"opparity: {out / model.FILE} could not be written: {error.strerror}.", file=sys.stderr)
     return options.exit_with(result.status)
 
 

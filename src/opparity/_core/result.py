@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opparity._core.evidence import Evidence
 from opparity._core.vocabulary import Check, Severity, Status
 
 
@@ -34,6 +35,7 @@ class Finding:
     """From `locate`, the line that makes the call, as `file:line`."""
     direction: str | None = None
     """From `locate`, `forward` or `backward`."""
+    _evidence: Evidence | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         repro = str(self.repro) if self.repro_confirmed else f"{self.repro} (not confirmed: see its first lines)"
@@ -86,6 +88,7 @@ class Result:
 def closing_lines(result: Result) -> str:
     """The notes and the verdict, without the findings."""
     lines = [f"note: {note}" for note in result.notes]
+    lines += [f"stale: a known failure that now passes: {entry}" for entry in result.stale]
     if result.ok and result.resolution:
         errors = ", ".join(f"{error:.1g} in {dtype}" for dtype, error in result.resolution.items())
         lines.append(f"would have caught a relative error of {errors}")

@@ -13,6 +13,7 @@ import torch
 
 from opparity._cases.case import dtype_name
 from opparity._checks.outcome import Failure
+from opparity._core.evidence import Evidence
 from opparity._core.result import Finding
 from opparity._core.vocabulary import Status
 from opparity._engine.bench import Bench
@@ -26,6 +27,7 @@ from opparity._repro.confirm import confirm
 _START_UP_SECONDS = 120
 _LEAST_SECONDS = 2
 """No script imports torch in less."""
+_SAMPLES_TRIED = 8
 
 
 class ReproFolder:
@@ -88,7 +90,21 @@ def finding_for(
         repro_confirmed=problem is None,
         call=rendering.summary(failure.ran),
         cases=len(cause.members),
+        _evidence=_evidence_of(cause),
     )
+
+
+def _evidence_of(cause: Cause) -> Evidence:
+    """From the failure with the most to plot, among those that the trigger explains."""
+
+    def points(failure: Failure) -> int:
+        return len(failure.mismatch.sample.points) if failure.mismatch.sample else 0
+
+    smallest = cause.failure
+    fuller = [f for f in cause.members if f.mismatch.kind == smallest.mismatch.kind and points(f) > points(smallest)]
+    candidates = sorted(fuller, key=points, reverse=True)[:_SAMPLES_TRIED] if points(smallest) else []
+    best = next((f for f in candidates if f.case.op == smallest.case.op and cause.trigger.covers(f.case)), smallest)
+    return Evidence(smallest.mismatch.symptom, best.mismatch.sample, rendering.summary(best.ran))
 
 
 def reproduce(bench: Bench, source: Source, failure: Failure, heading: str, name: str, seconds: float) -> Repro:

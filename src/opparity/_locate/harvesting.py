@@ -25,6 +25,7 @@ from opparity._engine.lanes import Lane
 from opparity._engine.tally import result_of
 from opparity._explain import edits
 from opparity._locate import parts, watching
+from opparity._locate.chart import Chart
 from opparity._locate.examiner import Examiner
 
 _KEPT_ELEMENTS = 2**16
@@ -120,7 +121,7 @@ def _case(
     return case if takes else edits.without_backward(case)
 
 
-def check(calls: Sequence[Case], bench: Bench, lane: Lane, folder: ReproFolder) -> Result:
+def check(calls: Sequence[Case], bench: Bench, lane: Lane, folder: ReproFolder, chart: Chart | None = None) -> Result:
     settings, target = bench.settings, bench.target
     checks = (settings.checks or frozenset({Check.FORWARD, Check.GRADIENT})) & target.checks
     examiner = Examiner(bench, lane, folder, checks)
@@ -134,6 +135,8 @@ def check(calls: Sequence[Case], bench: Bench, lane: Lane, folder: ReproFolder) 
         cases = [_drawn(case, draw, settings.seed) for case in some for draw in range(settings.cases or _DRAWS)]
         for case, outcome in zip(cases, examiner.judge_calls(cases), strict=True):
             examiner.tally.add(outcome)
+            if chart and case.program:
+                chart.count(case.program.steps[-1].op, outcome)
             if outcome.failure and case.program:
                 failures.setdefault(case.program.steps[-1].op, []).append(outcome.failure)
     findings = [finding for name, failed in failures.items() for finding, _ in examiner.explain(name, failed)]

@@ -21,6 +21,7 @@ from opparity._explain import edits
 from opparity._explain.causes import Cause
 from opparity._explain.conditions import Trigger
 from opparity._locate import fusions, operators, places
+from opparity._locate.chart import WHOLE, Chart
 from opparity._locate.examiner import Examiner
 from opparity._locate.parts import Part
 from opparity._locate.recording import record
@@ -32,8 +33,15 @@ _NO_PART = "the whole model fails, but no operator or subgraph of it does when i
 
 
 def locate(
-    source: Source, bench: Bench, lane: Lane, folder: ReproFolder, backward: bool, say: Progress = lambda _: None
+    source: Source,
+    bench: Bench,
+    lane: Lane,
+    folder: ReproFolder,
+    backward: bool,
+    say: Progress = lambda _: None,
+    chart: Chart | None = None,
 ) -> Result:
+    """A `chart` is filled in for a report, at the cost of running the operators again."""
     subject, target = bench.subject(source), bench.target
     if backward and Check.GRADIENT not in target.checks:
         raise UsageError(f"The {bench.settings.target} target computes no gradients, so it has no backward pass.")
@@ -77,6 +85,10 @@ def locate(
     if whole.failure and not findings:
         cause = Cause(whole.failure, Trigger(otherwise=_NO_PART), [whole.failure])
         findings = [(0, _placed(examiner.report(cause, source), "", places.definition_of(subject.function)))]
+    if chart:
+        say("measuring the error of each operator")
+        chart.count(WHOLE, whole)
+        chart.measure(trace, outcomes, lane)
     notes = [_verdict(whole, bool(findings)), *notes, *_on_the_target(outcomes), *_unchecked(trace), *search.notes]
     return _result(examiner, whole, outcomes, [f for _, f in sorted(findings, key=lambda pair: pair[0])], notes)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from opparity._cases.case import Case
 from opparity._checks.outcome import Outcome
 from opparity._locate import parts
 from opparity._locate.examiner import Examiner
@@ -13,15 +14,19 @@ _BYTES_AT_ONCE = 2**26
 
 def judge_each(trace: Trace, examiner: Examiner) -> dict[Operation, Outcome]:
     """In the order in which the model runs them."""
-    groups: dict[str, list[Operation]] = {}
-    for operation in trace.operations:
-        if operation.step is not None:
-            groups.setdefault(trace.signature(operation), []).append(operation)
     outcomes: dict[Operation, Outcome] = {}
-    for helping in _helpings(trace, list(groups.values())):
-        cases = parts.cases_of(trace, [(operation,) for operation in helping], parts.CALL)
+    for helping, cases in helpings(trace, [op for op in trace.operations if op.step is not None]):
         outcomes |= zip(helping, examiner.judge_calls(cases), strict=True)
     return {operation: outcomes[operation] for operation in trace.operations if operation in outcomes}
+
+
+def helpings(trace: Trace, operations: Sequence[Operation]) -> Iterator[tuple[list[Operation], Sequence[Case]]]:
+    """Some of the operations at a time, each with the case that makes its call on its real operands."""
+    groups: dict[str, list[Operation]] = {}
+    for operation in operations:
+        groups.setdefault(trace.signature(operation), []).append(operation)
+    for helping in _helpings(trace, list(groups.values())):
+        yield helping, parts.cases_of(trace, [(operation,) for operation in helping], parts.CALL)
 
 
 def _helpings(trace: Trace, groups: Sequence[list[Operation]]) -> Iterator[list[Operation]]:

@@ -18,8 +18,10 @@ def of_result(result: Result) -> dict[str, Any]:
         "findings": [of_finding(finding) for finding in result.findings],
         "notes": list(result.notes),
         "resolution": {dtype: error for dtype, error in result.resolution.items() if error < float("inf")},
+        "stale": list(result.stale),
     }
 
 
 def of_finding(finding: Finding) -> dict[str, Any]:
-    return dataclasses.asdict(finding) | {"repro": str(finding.repro)}
+    names = (field.name for field in dataclasses.fields(finding) if not field.name.startswith("_"))
+    return {name: getattr(finding, name) for name in names} | {"repro": str(finding.repro)}

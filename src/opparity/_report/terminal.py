@@ -11,6 +11,7 @@ from rich.text import Text
 from opparity._core import events
 from opparity._core.result import Finding, Result, closing_lines
 from opparity._core.vocabulary import Severity, Status
+from opparity._profile.views.text import printable, printable_lines
 
 _SEVERITY_STYLES = {Severity.WRONG: "bold red", Severity.EDGE: "bold yellow", Severity.IMPRECISE: "bold cyan"}
 
@@ -62,7 +63,7 @@ class Terminal:
         self.conclude(result)
 
     def conclude(self, result: Result) -> None:
-        *notes, verdict = closing_lines(result).splitlines()
+        *notes, verdict = printable_lines(closing_lines(result)).splitlines()
         self._print(Text("\n".join(["", *notes]), "dim"))
         self._print(Text(verdict, "bold green" if result.ok else "bold red"))
 
@@ -72,9 +73,9 @@ class Terminal:
 
 def _counted(name: str, counts: Mapping[Status, int]) -> Text:
     shown = ", ".join(f"{counts[status]} {status}" for status in Status if counts.get(status))
-    return Text.assemble((name, "bold"), f": {shown or 'no cases'}")
+    return Text.assemble((printable(name), "bold"), f": {shown or 'no cases'}")
 
 
 def _styled(finding: Finding) -> Text:
-    heading, _, body = str(finding).partition("\n")
+    heading, _, body = printable_lines(str(finding)).partition("\n")
     return Text.assemble("\n", (heading, _SEVERITY_STYLES[finding.severity]), "\n", body, "\n")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from msgspec import structs
 
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
-from opparity._store import records
+from opparity._store import model, records
 from opparity._store.ledger import Ledger
+from opparity._store.model import Model
 from opparity._store.records import Finished, Header, Record
 
 HEADER, RESULTS, REPROS = "run.json", "results.jsonl", "repros"
@@ -23,7 +25,10 @@ class Run(NamedTuple):
     result: Result
 
 
-def open_run(folders: Sequence[Path]) -> Run:
+def open_run(folders: Sequence[Path], observe: Callable[[Record], None] = lambda _: None) -> Run:
+    """`observe` is shown each record that the ledger has accepted."""
+    if located := next((folder for folder in folders if model_file(folder)), None):
+        raise UsageError(f"{located} was made by `locate` or `check --from`, so it is not a sweep or a shard of one.")
     headers = [header_of(folder) for folder in folders]
     first, seen = headers[0], dict[int, Path]()
     for folder, header in zip(folders, headers, strict=True):
@@ -33,27 +38,63 @@ def open_run(folders: Sequence[Path]) -> Run:
             raise UsageError(f"{seen[header.shard.index]} and {folder} both hold shard {header.shard}.")
         seen[header.shard.index] = folder
     ledger = Ledger(entry.name for entry in first.sweep.subjects)
+
+    def take(record: Record) -> None:
+        ledger.add(record)
+        observe(record)
+
     for folder in folders:
-        replay(folder, ledger.add)
+        replay(folder, take)
     count = first.shard.count
     absent = [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]
     notes = [f"no folder was given for shard {', '.join(absent)}"] * bool(absent)
     return Run(first, ledger, ledger.result(first.sweep.settings, [*first.notes, *notes]))
 
 
+def with_shards(folders: Sequence[Path]) -> list[Path]:
+    """A folder that is no run itself stands for the run folders in it, as CI leaves the shards that it downloads."""
+
+    def within(folder: Path) -> list[Path]:
+        if os.path.lexists(folder / HEADER) or os.path.lexists(folder / model.FILE):
+            return [folder]
+        return sorted(header.parent for header in folder.glob(f"*/{HEADER}")) or [folder]
+
+    return [shard for folder in folders for shard in within(folder)]
+
+
 def header_of(folder: Path) -> Header:
     path = folder / HEADER
-    if not path.is_file():
-        raise UsageError(f"{folder} is not a run folder: it has no {HEADER}. `opparity check --out DIR` makes one.")
+    try:
+        if not path.is_file():
+            lack = f"has no {HEADER}" if folder.is_dir() else "is a file" if folder.exists() else "does not exist"
+            raise UsageError(f"{folder} is not a run folder: it {lack}. `opparity check --out DIR` makes one.")
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    return _document(path, records.FORMAT, records.VERSION, Header)
+
+
+def model_file(place: Path) -> Path | None:
+    """What `locate` left in this folder, unless a sweep is there too. The file itself may be named instead."""
+    file = place if place.name == model.FILE else place / model.FILE
+    holds_sweep = os.path.lexists(place / HEADER) and os.path.lexists(place / RESULTS)
+    return file if os.path.lexists(file) and not holds_sweep else None
+
+
+def model_in(file: Path) -> Model:
+    found = _document(file, model.FORMAT, model.VERSION, Model)
+    return model.relocated(found, lambda repro: file.parent.resolve() / repro.name)
+
+
+def _document(path: Path, name: str, newest: int, kind: Any) -> Any:
     try:
         data = json.loads(path.read_bytes())
-        if not isinstance(data, dict) or data.get("format") != records.FORMAT:
+        if not isinstance(data, dict) or data.get("format") != name:
             raise ValueError("opparity did not write it")
-        if not isinstance(version := data.get("version"), int) or version <= records.VERSION:
-            return records.unsealed(data, Header)
+        if not isinstance(version := data.get("version"), int) or version <= newest:
+            return records.unsealed(data, kind)
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} cannot be read: {_cause(error)}.") from None
-    raise UsageError(f"{path} has format version {version!r}, and this opparity reads {records.VERSION}. Upgrade it.")
+    raise UsageError(f"{path} has format version {version!r}, and this opparity reads {newest}. Upgrade it.")
 
 
 def replay(folder: Path, take: Callable[[Record], None]) -> int:
@@ -88,7 +129,7 @@ def relocated(record: Record, move: Callable[[Path], Path]) -> Record:
 
 def differences(first: Header, second: Header) -> list[str]:
     """What would make their results differ. Where the user's files lie does not."""
-    one, other = _conditions(first), _conditions(second)
+    one, other = conditions(first), conditions(second)
     found = [text for name in one | other for text in _differing(name, one.get(name), other.get(name))]
     if _subjects(first) != _subjects(second):
         found.append("the operators or subjects differ")
@@ -97,9 +138,12 @@ def differences(first: Header, second: Header) -> list[str]:
     return found + [f"the contents of {name} differ" for name in changed]
 
 
-def _conditions(header: Header) -> dict[str, Any]:
+def conditions(header: Header) -> dict[str, Any]:
+    """The settings and package versions, as plain data."""
     sweep = header.sweep
-    settings = records.plain(sweep.settings) | {"checks": sweep.settings.checks and sorted(sweep.settings.checks)}
+    # A setting that is newer than the folder is decoded as unset, and only a copy has its default.
+    settings = records.plain(dataclasses.replace(sweep.settings))
+    settings["checks"] = sweep.settings.checks and sorted(sweep.settings.checks)
     imports = [Path(name).name for name in sweep.imports]
     return records.plain(settings | {"imports": imports, "timeout": sweep.timeout, "time": sweep.time}) | {
         name: version for name, version in header.versions.items() if name != "python"

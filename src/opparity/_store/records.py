@@ -159,7 +159,7 @@ def typed(data: Any, kind: Any) -> Any:
     return msgspec.convert(data, kind, dec_hook=lambda kind, text: kind(text))
 
 
-def sealed(value: Header | Record, indent: int | None = None) -> bytes:
+def sealed(value: Struct, indent: int | None = None) -> bytes:
     data = plain(value)
     separators = (",", ": " if indent else ":")
     return json.dumps(data | {"crc32": _checksum(data)}, indent=indent, separators=separators).encode() + b"\n"

@@ -1,14 +1,11 @@
 """One HTML file with no scripts and no requests: a roofline, time by module, and the table."""
 
 from collections.abc import Sequence
-from importlib import resources
 from typing import NamedTuple
-
-import jinja2
 
 from opparity._profile.rows import Direction, Row
 from opparity._profile.totals import By, overall, totals
-from opparity._profile.views import roofline, table, text
+from opparity._profile.views import document, roofline, table
 
 _MODULES = 30
 
@@ -26,10 +23,10 @@ class Bar(NamedTuple):
 def render(title: str, rows: Sequence[Row], peaks: roofline.Peaks, wall_ns: int | None = None) -> str:
     whole, operators = overall(rows), totals(rows, By.OP)
     header, body, numeric = table.cells(operators, By.OP, whole)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"amount": text.amount, "duration": text.duration, "share": text.share}
-    template = resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    return document.render(
+        __package__,
+        styles=["page.css"],
+        scripts=[],
         title=title,
         notes=table.notes(rows, whole, wall_ns),
         peaks=peaks,

@@ -39,6 +39,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
 def columns(header: Sequence[str], body: Iterable[Sequence[str]], numeric: Sequence[bool], width: int | None) -> str:
     """Numbers are never cut. The widest text gives way until the lines fit, or each is down to a few characters."""
     lines = [header, *([printable(cell) for cell in line] for line in body)]

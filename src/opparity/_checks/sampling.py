@@ -1,0 +1,41 @@
+"""Picks the few elements of a wrong value that a report plots. Only failures pay for it."""
+
+import math
+
+import numpy as np
+
+from opparity._core.evidence import Element, Sample
+from opparity._judge.judge import Deviation, Deviations
+
+_EVENLY, _WRONG = 40, 16
+"""How many are taken from the whole value, and how many more from its wrong elements."""
+
+
+def sample_of(deviation: Deviation) -> Sample:
+    d, count = deviation, math.prod(deviation.shape)
+    worst = int(np.ravel_multi_index(d.index, d.shape)) if d.index else 0
+    with np.errstate(all="ignore"):
+        if not isinstance(d, Deviations):
+            size, error = np.abs(d.expected), np.abs(d.got - d.expected)
+            point = Element(worst, _short(size), _short(error), _short(d.allowed), True)
+            return Sample(count, d.count, _short(error / (size or 1)), (point,))
+        got, expected, errors, allowed, wrong = (tensor.numpy(force=True).ravel() for tensor in d.elements)
+        if expected.dtype.kind not in "fc":
+            # The judge only asks whether integers differ, and a float cannot tell large ones apart.
+            errors = errors * np.abs(got.astype(float) - expected.astype(float)).clip(min=1)
+            expected = expected.astype(float)
+        sizes, bad = np.abs(expected), np.flatnonzero(wrong)
+        relative = errors.max() / (sizes.max(where=np.isfinite(sizes), initial=0) or 1)
+    positions = sorted({worst, *_spread(count, _EVENLY), *bad[_spread(len(bad), _WRONG)].tolist()})
+    points = (Element(i, _short(sizes[i]), _short(errors[i]), _short(allowed[i]), bool(wrong[i])) for i in positions)
+    return Sample(count, d.count, _short(relative), tuple(points))
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """With both ends, since faults like the last vector of a row."""
+    return list(range(count)) if count <= most else [step * (count - 1) // (most - 1) for step in range(most)]
+
+
+def _short(value: float) -> float | None:
+    rounded = float(f"{value:.3g}")
+    return rounded if math.isfinite(rounded) else None

@@ -1,0 +1,71 @@
+"""What a report shows of a model beyond its result: the cases of each operator, and the error along the way."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from opparity._cases.case import Case
+from opparity._checks.outcome import Outcome
+from opparity._checks.runner import Runner
+from opparity._core.evidence import Stop
+from opparity._core.vocabulary import Check, Status
+from opparity._engine.bench import Bench, Filed
+from opparity._engine.lanes import Lane, Lost
+from opparity._engine.sources import Source
+from opparity._engine.tally import batch_of
+from opparity._locate import operators
+from opparity._locate.trace import Operation, Trace
+from opparity._store.records import Cell
+
+WHOLE = "(the whole model)"
+_RAN = (Status.PASS, Status.INCONCLUSIVE)
+
+
+class Chart:
+    def __init__(self) -> None:
+        self.path: tuple[Stop, ...] = ()
+        self._outcomes: dict[str, list[Outcome]] = {}
+
+    def count(self, name: str, outcome: Outcome) -> None:
+        self._outcomes.setdefault(name, []).append(replace(outcome, failure=None))
+
+    @property
+    def cells(self) -> dict[str, tuple[Cell, ...]]:
+        return {name: batch_of(name, 0, outcomes, set()).cells for name, outcomes in self._outcomes.items()}
+
+    def measure(self, trace: Trace, outcomes: Mapping[Operation, Outcome], lane: Lane) -> None:
+        """A verdict of pass says nothing of the error's size, so those calls are run once more."""
+        errors: dict[Operation, tuple[float | None, str]] = {}
+        for helping, cases in operators.helpings(trace, [op for op, seen in outcomes.items() if seen.status in _RAN]):
+            try:
+                errors |= zip(helping, lane.call(_errors_of, cases), strict=True)
+            except Lost:
+                continue
+        self.path = tuple(_stop(op, seen, errors.get(op)) for op, seen in outcomes.items() if seen.status)
+        for operation, outcome in outcomes.items():
+            self.count(operation.name, outcome)
+
+
+def _errors_of(bench: Bench, cases: Sequence[Case]) -> list[tuple[float | None, str]]:
+    """With no tolerance at all, any difference fails, and a failure carries its size."""
+    runner = Runner(bench.target, replace(bench.settings, rtol=0.0, atol=0.0))
+    seconds = (bench.timeout or 0) + bench.target.compile_seconds
+    plain = [bench.target.variants(case)[0] for case in cases]
+    subject = bench.subject(Source(cases[0].op))
+    outcomes = runner.evaluate(subject, plain, frozenset({Check.FORWARD}), lambda *_: bench.allow(seconds))
+    return [_error_in(outcome) for outcome in outcomes]
+
+
+def _error_in(outcome: Outcome) -> tuple[float | None, str]:
+    if outcome.status is Status.PASS:
+        return 0.0, ""
+    if sample := outcome.failure and outcome.failure.mismatch.sample:
+        return sample.relative, "the error is not finite" * (sample.relative is None)
+    return None, ""
+
+
+def _stop(operation: Operation, outcome: Outcome, measured: tuple[float | None, str] | None) -> Stop:
+    assert outcome.status is not None
+    error, remark = _error_in(outcome) if outcome.failure else measured or (None, "")
+    remark = outcome.failure.mismatch.message if outcome.failure else outcome.reason or remark
+    dtype = outcome.dtype if isinstance(outcome, Filed) else ""
+    return Stop(operation.name, *operation.place, dtype, outcome.status, error, remark)

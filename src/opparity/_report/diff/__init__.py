@@ -1,0 +1,1 @@
+"""What changed from one run, A, to another, B."""

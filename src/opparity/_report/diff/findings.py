@@ -1,0 +1,173 @@
+"""Pairs the findings of two runs. One of A's is fixed only if B looked where it was, and it was not there."""
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from opparity._core.result import Finding
+from opparity._core.vocabulary import Check, Status, rank
+from opparity._store.coverage import FAILED, JUDGED, Square
+from opparity._store.survey import Survey
+
+_FAILURES_EXPECTED = 3
+"""With other cases, a fault that should show fewer times than this is missed in one run of twenty or more."""
+
+
+class Fate(StrEnum):
+    NEW = "new"
+    WORSE = "worse"
+    FIXED = "fixed"
+    UNVERIFIED = "unverified"
+    UNCHANGED = "unchanged"
+
+
+@dataclass(frozen=True)
+class Change:
+    fate: Fate
+    before: Finding | None
+    after: Finding | None
+    remark: str = ""
+    regression: bool = False
+
+    @property
+    def finding(self) -> Finding:
+        finding = self.after or self.before
+        assert finding is not None
+        return finding
+
+
+def changes(a: Survey, b: Survey) -> Iterator[Change]:
+    """An id holds only while the trigger does, so the surest matches are made first and looser ones after."""
+    left, right = list(a.findings), list(b.findings)
+    tests: list[Callable[[Finding, Finding], bool]] = [
+        lambda old, new: old.id == new.id,
+        lambda old, new: old.id in a.keys and a.keys[old.id] == b.keys.get(new.id),
+        lambda old, new: _alike(old, new) and old.trigger == new.trigger,
+        lambda old, new: _alike(old, new) and old.dtype == new.dtype,
+        _alike,
+    ]
+    for same in tests:
+        for old in list(left):
+            if new := next((new for new in right if same(old, new)), None):
+                left.remove(old)
+                right.remove(new)
+                yield _kept(old, new)
+    yield from (_arrived(new, a, b) for new in right)
+    yield from (_gone(old, a, b) for old in left)
+
+
+def _alike(old: Finding, new: Finding) -> bool:
+    if old.op != new.op or _kind(old) != _kind(new):
+        return False
+    if old._evidence and new._evidence:
+        return old._evidence.symptom == new._evidence.symptom
+    return old.status is not Status.FAIL or _opening(old) == _opening(new)
+
+
+def _kind(finding: Finding) -> Hashable:
+    """A death is the same whichever check met it."""
+    return finding.module, finding.status, finding.status is Status.FAIL and _plain(finding.check)
+
+
+def _plain(check: Check) -> Check:
+    """Shrinking turns a failure of `layout` into one of `forward` where the strides do not matter."""
+    return Check.FORWARD if check is Check.LAYOUT else check
+
+
+def _opening(finding: Finding) -> list[str]:
+    """Stands in for the symptom where a folder has none: `result`, `dtype of`, `the gradient`."""
+    return re.sub(r"\[[^\]]*\]", "", finding.message.partition(":")[0]).split()[:2]
+
+
+def _kept(old: Finding, new: Finding) -> Change:
+    remarks = [f"was {old.severity}"] * (old.severity is not new.severity)
+    remarks += [f"was {old.id}, {old.trigger}"] * (old.trigger != new.trigger)
+    worse = rank(new.severity) > rank(old.severity)
+    return Change(Fate.WORSE if worse else Fate.UNCHANGED, old, new, "; ".join(remarks), worse)
+
+
+def _arrived(new: Finding, a: Survey, b: Survey) -> Change:
+    names = _subjects(new, b)
+    siblings = [old for old in a.findings if _alike(old, new)]
+    if siblings and same_cases(a, b) and all(_failures(a, name) == _failures(b, name) for name in names):
+        worst = max(siblings, key=lambda old: rank(old.severity))
+        if rank(new.severity) <= rank(worst.severity):
+            return Change(Fate.UNCHANGED, worst, new, f"as many cases fail as before; it was part of {worst.id}")
+    squares = [square for name in names if name in a.rows and (square := a.rows[name].squares.get(new.dtype))]
+    remarks = []
+    if any(square.of(Status.KNOWN) for square in squares):
+        remarks.append("A had known failures here")
+    elif not all(name in a.rows and a.rows[name].finished for name in names):
+        remarks.append("A did not run it to the end" if squares else "A did not run it")
+    elif not any(square.of(*JUDGED) for square in squares):
+        remarks.append(f"A judged nothing in {new.dtype}")
+    remarks += ["milder than B's --fail-on"] * (not b.counts(new))
+    return Change(Fate.NEW, None, new, "; ".join(remarks), b.counts(new))
+
+
+def _gone(old: Finding, a: Survey, b: Survey) -> Change:
+    doubt = next((doubt for name in _subjects(old, a) if (doubt := _doubt(old, name, a, b))), "")
+    before, after = ([finding for finding in run.findings if _alike(old, finding)] for run in (a, b))
+    if not doubt and after and sum(f.cases for f in after) >= sum(f.cases for f in before):
+        doubt = f"no fewer cases fail in this way, so it may now be part of {after[0].id}"
+    if doubt:
+        return Change(Fate.UNVERIFIED, old, None, doubt)
+    return Change(Fate.FIXED, old, None, "B drew other cases; its repro would settle it" * (not same_cases(a, b)))
+
+
+def _doubt(old: Finding, name: str, a: Survey, b: Survey) -> str:
+    """Why B cannot vouch for this subject."""
+    row = b.rows.get(name)
+    if row is None or not (row.finished or row.squares):
+        return f"B did not run {name}"
+    if not row.finished:
+        return f"B did not finish {name}"
+    failing = {dtype: checks for dtype, square in a.rows[name].squares.items() if (checks := _failed(square, old))}
+    for dtype in [old.dtype] if old.dtype in failing else failing:
+        before, after = a.rows[name].squares[dtype], row.squares.get(dtype)
+        if after is None:
+            return f"B ran no case in {dtype}"
+        if doubt := _doubt_in(old, dtype, before, after, failing[dtype], same_cases(a, b)):
+            return doubt
+    return "" if any(row.counts[status] for status in JUDGED) else f"B judged nothing of {name}"
+
+
+def _doubt_in(old: Finding, dtype: str, before: Square, after: Square, checks: Sequence[Check], same: bool) -> str:
+    scale = after.counts.total() / before.counts.total()
+    expected = min(old.cases, before.of(*FAILED)) * scale
+    for status in (Status.KNOWN, Status.UNSUPPORTED, Status.ERROR, Status.INCONCLUSIVE, Status.CRASH, Status.TIMEOUT):
+        # The cases that failed may only have gone to another status.
+        if status is not old.status and after.of(status) - before.of(status) * scale >= max(expected / 2, 0.5):
+            reason = after.reason(status)
+            return f"B has {after.of(status)} {status} in {dtype}" + f": {reason}" * bool(reason)
+    if missing := [check for check in checks if not any(after.checks[check, status] for status in JUDGED)]:
+        return f"B did not judge {missing[0]} in {dtype}"
+    if expected < _FAILURES_EXPECTED and not same:
+        return "B drew other cases, and too few to be sure of meeting it"
+    return ""
+
+
+def _failed(square: Square, finding: Finding) -> list[Check]:
+    checks = [check for check, status in square.checks if status is finding.status]
+    return [check for check in checks if finding.status is not Status.FAIL or _plain(check) is _plain(finding.check)]
+
+
+def _failures(run: Survey, name: str) -> dict[tuple[str, Check, Status], int]:
+    squares = run.rows[name].squares if name in run.rows else {}
+    return {
+        (dtype, *key): n for dtype, square in squares.items() for key, n in square.checks.items() if key[1] in FAILED
+    }
+
+
+def _subjects(finding: Finding, run: Survey) -> list[str]:
+    return [name for name, row in run.rows.items() if finding.id in row.findings]
+
+
+def same_cases(a: Survey, b: Survey) -> bool:
+    """Whether B was asked for at least A's cases. A time limit decides afresh how many there are."""
+    one, other = a.header.sweep, b.header.sweep
+    counts = one.settings.cases, other.settings.cases
+    enough = counts[0] == counts[1] or (None not in counts and (counts[1] or 0) > (counts[0] or 0))
+    alike = all(getattr(one.settings, name) == getattr(other.settings, name) for name in ("seed", "dtypes", "checks"))
+    return alike and enough and other.time is None

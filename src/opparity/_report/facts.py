@@ -1,0 +1,88 @@
+"""The wording that the page, the Markdown and the JUnit file share."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from opparity._core.result import Finding
+from opparity._core.settings import Settings
+from opparity._core.vocabulary import Severity, Status
+from opparity._store import reading, records
+from opparity._store.records import Header
+from opparity._store.survey import Survey
+
+MEANINGS = {
+    Severity.WRONG: "on ordinary inputs",
+    Severity.EDGE: "only on extreme, non-finite or invalid inputs",
+    Severity.IMPRECISE: "beyond rounding, but small beside the output",
+}
+NO_REPRO = "The script is missing from the run folder, or too long to show."
+_ALWAYS = ("target", "device", "seed")
+_DEFAULTS = records.plain(Settings())
+
+
+def some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def counted(counts: Mapping[Status, int]) -> str:
+    return ", ".join(f"{counts[status]:,} {status}" for status in Status if counts.get(status)) or "no cases"
+
+
+def subject(survey: Survey) -> str:
+    """Such as `acosh, neg on inductor, cpu`."""
+    sweep = survey.header.sweep
+    names = [entry.name for entry in sweep.subjects]
+    what = ", ".join(names) if 0 < len(names) <= 3 else some(len(names), "operator")
+    return f"{what} on {sweep.settings.target}, {sweep.settings.device}"
+
+
+def verdict(survey: Survey) -> str:
+    result = survey.result
+    return f"{some(len(result.findings), 'finding')} in {some(result.cases, 'case')}"
+
+
+def progress(survey: Survey) -> str:
+    """Empty for a run that is complete."""
+    left = sum(not row.finished for row in survey.rows.values())
+    text = f"The run is not complete: {left:,} of {len(survey.rows):,} to go. Failures become findings as each ends."
+    return text * bool(left)
+
+
+def settings(header: Header) -> dict[str, str]:
+    """Those that are not at their defaults, and a few that are always worth saying."""
+    given = {name: value for name, value in reading.conditions(header).items() if name not in header.versions}
+    return {name: spelled(v) for name, v in given.items() if name in _ALWAYS or (v != _DEFAULTS.get(name) and v != [])}
+
+
+def environment(header: Header) -> dict[str, dict[str, str]]:
+    hardware = {name: str(value) for name, value in header.hardware.items()}
+    return {"Settings": settings(header), "Versions": header.versions, "Hardware": hardware}
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return f"{len(value)} listed"
+    if isinstance(value, dict):
+        value = [f"{name}={item}" for name, item in value.items()]
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def details(finding: Finding) -> dict[str, str]:
+    rows = {"Trigger": finding.trigger, "Smallest call": finding.call}
+    if finding.module is None:
+        return rows
+    return {
+        "Module": f"{finding.module or 'the model itself'}, {finding.direction}",
+        "Source": finding.source or "",
+    } | rows
+
+
+def caveats(finding: Finding) -> list[str]:
+    """What someone who copies the repro must know."""
+    stored = os.path.lexists(finding.repro.parent / f"{finding.repro.stem}.bin")
+    lines = ["When it was written, this script was not confirmed to fail: see its first lines."]
+    lines *= not finding.repro_confirmed
+    return lines + ["It reads its values from the .bin file of the same name, which must go with it."] * stored

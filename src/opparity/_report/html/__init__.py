@@ -1,0 +1,89 @@
+"""The report as one HTML file. Findings are plain markup; scripts add the matrix, the plots and the filters."""
+
+import re
+from typing import Any
+
+from opparity._core.vocabulary import Check, Severity, Status
+from opparity._profile.views import document
+from opparity._profile.views.text import printable
+from opparity._report import facts
+from opparity._store.coverage import Square
+from opparity._store.survey import Survey
+
+SIGNS = {
+    Status.CRASH: "‼",
+    Status.TIMEOUT: "◷",
+    Status.FAIL: "✕",
+    Status.ERROR: "!",
+    Status.KNOWN: "k",
+    Status.PASS: "✓",
+    Status.INCONCLUSIVE: "?",
+    Status.UNSUPPORTED: "∅",
+}
+"""A square takes the first of these that any of its cases has."""
+_KINDS = ("float", "bfloat", "complex", "int", "uint", "bool")
+
+
+def render(survey: Survey) -> str:
+    findings = survey.findings
+    return document.render(
+        __name__,
+        styles=["page.css", "matrix.css"],
+        scripts=["common.js", "plots.js", "findings.js", "matrix.js"],
+        survey=survey,
+        result=survey.result,
+        groups={severity: [f for f in findings if f.severity is severity] for severity in reversed(Severity)},
+        samples={f.id: f._evidence for f in findings if f._evidence and f._evidence.sample},
+        facts=facts,
+        signs=SIGNS,
+        data=_data(survey),
+    )
+
+
+def _data(survey: Survey) -> dict[str, Any]:
+    positions = {finding.id: position for position, finding in enumerate(survey.findings)}
+    squares = [pair for row in survey.rows.values() for pair in row.squares.items()]
+    checks = {check for _, square in squares for check, _ in square.checks}
+    reasons: dict[str, int] = {}
+    rows = [
+        {
+            "name": printable(name),
+            "finished": row.finished,
+            "findings": sorted(positions[identity] for identity in row.findings),
+            "squares": {_named(dtype): _square(square, reasons) for dtype, square in row.squares.items()},
+        }
+        for name, row in survey.rows.items()
+    ]
+    return {
+        "signs": SIGNS,
+        "dtypes": [_named(dtype) for dtype in sorted({dtype for dtype, _ in squares}, key=_order)],
+        "checks": [check for check in Check if check in checks],
+        "rows": rows,
+        "reasons": [printable(reason) for reason in reasons],
+        "samples": [f._evidence.sample.points if f._evidence and f._evidence.sample else [] for f in survey.findings],
+        "path": [[printable(stop.op), printable(stop.module), stop.status, stop.error] for stop in survey.path],
+    }
+
+
+def _square(square: Square, reasons: dict[str, int]) -> list[Any]:
+    """Counts by status, the same for each check, and reasons by their number in `reasons`."""
+    checks: dict[Check, dict[Status, int]] = {}
+    for (check, status), cases in square.checks.items():
+        checks.setdefault(check, {})[status] = cases
+    why = [
+        (status, reasons.setdefault(reason, len(reasons)), cases)
+        for status, counts in square.reasons.items()
+        for reason, cases in counts.items()
+    ]
+    return [square.counts, checks, why]
+
+
+def _named(dtype: str) -> str:
+    return printable(dtype) or "any"
+
+
+def _order(dtype: str) -> tuple[int, int, str]:
+    """Floats first, and each kind from wide to narrow."""
+    kind = next((place for place, kind in enumerate(_KINDS) if dtype.startswith(kind)), len(_KINDS))
+    bits = re.search(r"[0-9]{1,3}", dtype)
+    return kind, -int(bits[0]) if bits else 0, dtype
