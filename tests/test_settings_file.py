@@ -4,6 +4,7 @@ import codecs
 import gzip
 import re
 import tomllib
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -182,6 +183,10 @@ KNOWN = '[[known]]\nop = "exp"\ntarget = "eager"\nreason = "why"\n'
         (KNOWN + "operator = 'exp'", "Did you mean op?"),
         (KNOWN + "dtype = 'flaot32'", "Did you mean float32"),
         (KNOWN + "when = 'nans'", "Did you mean nan"),
+        (KNOWN + "symptom = 'hang'", "Did you mean timeout?"),
+        (KNOWN + "symptom = 'crashes'", "Did you mean crash?"),
+        (KNOWN.replace("eager", "eager."), "target must be the name of a target"),
+        ("seed =\xa01", "no-break space"),
         (KNOWN + "versions = '2.13'", "a package and a range"),
         (KNOWN.replace("exp", "@unary"), "not a family"),
     ],
@@ -195,6 +200,7 @@ SAVED = {
     "crlf": lambda source: source.replace("\n", "\r\n").encode(),
     "cr": lambda source: source.replace("\n", "\r").encode(),
     "utf-16": lambda source: source.replace("\n", "\r\n").encode("utf-16"),
+    "a pasted symptom": lambda source: source.replace("output value", "Output\xa0value").encode(),
     "gzip": lambda source: gzip.compress(source.encode()),
     "no last line end": lambda source: source.rstrip().encode(),
     "capitals and hyphens": lambda source: re.sub(
@@ -248,7 +254,7 @@ def test_a_write_that_cannot_finish_changes_nothing(tmp_path, monkeypatch):
 @seeded
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))
 def test_any_reason_stays_text(words):
-    entry = replace(ENTRY, reason=" ".join(f'{words}"\n[[known]]'.split()))
+    entry = replace(ENTRY, reason=unicodedata.normalize("NFC", " ".join(f'{words}"\n[[known]]'.split())))
     assert parsed(writing.as_toml([entry])).known == (entry,)
 
 

@@ -15,6 +15,7 @@ from opparity._core.known import KnownFailure
 from opparity._core.settings import Keywords, Settings, settings_from
 
 NAME, PYPROJECT = "opparity.toml", "pyproject.toml"
+_PASTED = "\xa0\u2018\u2019\u201c\u201d"
 _MENTION = re.compile(rb"(?im)^[ \t\[]*[\"']?tool[\"' ]*\.[\"' ]*opparity")
 
 
@@ -151,7 +152,8 @@ def _document(source: text.Text) -> dict[str, Any]:
     except ValueError as error:
         where = re.search(r"at line (\d+)", str(error))
         line = source.plain.split("\n")[int(where[1]) - 1].strip()[:120] if where else ""
-        raise UsageError(f"It is not valid TOML: {error}." + f" That line is {line!r}." * bool(line)) from None
+        hint = " It has a no-break space or a curly quote, as pasted text does." * bool(set(line) & set(_PASTED))
+        raise UsageError(f"It is not valid TOML: {error}.{f' That line is {line!r}.' * bool(line)}{hint}") from None
 
 
 def _table(document: Mapping[str, Any], name: str) -> dict[str, Any]:

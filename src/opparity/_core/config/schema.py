@@ -1,14 +1,16 @@
 """The keys of the settings file, and what each may hold."""
 
+import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any
 
 from opparity._core import dtypes, durations
 from opparity._core.errors import UsageError, member, unknown
-from opparity._core.known import NO_DTYPE, TRAITS, KnownFailure
+from opparity._core.known import DEATHS, NO_DTYPE, TRAITS, KnownFailure
 from opparity._core.vocabulary import Check, Precision, Severity
 
 VERSION = 1
@@ -128,12 +130,27 @@ def _operator(key: str, value: Any) -> str:
 
 def _symptom(key: str, value: Any) -> str:
     """Only the name of an exception has capitals."""
-    first, space, rest = _text(key, value).partition(" ")
-    return first.lower() + space + (rest if first.lower() == "raises" else rest.lower())
+    first, *rest = _text(key, value).split()
+    if first.lower() == "raises" and rest:
+        return " ".join(["raises", *rest])
+    symptom = " ".join([first, *rest]).lower()
+    meant = _DEATHS_MEANT.get(symptom) or next(iter(difflib.get_close_matches(symptom, DEATHS, cutoff=0.8)), symptom)
+    if meant != symptom:
+        raise UsageError(f"Unknown {key} {value!r}. Did you mean {meant}?")
+    if not symptom.isascii() or symptom == "raises":
+        raise _wrong(key, 'one that `opparity known` writes, such as "output value" or "raises *"', value)
+    return symptom
+
+
+def _target(key: str, value: Any) -> str:
+    """It may be one that is not installed here, so only its form can be checked."""
+    if not re.fullmatch(r"(?a)[\w.*?!\[\]-]+(:.+)?", name := _lower(key, value)) or name.endswith("."):
+        raise _wrong(key, 'the name of a target, such as "inductor", or a glob', value)
+    return name
 
 
 def _trait(key: str, value: Any) -> str:
-    trait = _text(key, value)
+    trait = _text(key, value).replace("\xa0", " ")
     if re.fullmatch(r"(?s)calls .+|invalid: .+", trait):
         return trait
     if keyword := re.fullmatch(r"(?s)([^=]+?)\s*=\s*(.*)", trait):
@@ -202,7 +219,7 @@ _SETTINGS: dict[str, Reader] = {
 }
 _ENTRY: dict[str, Reader] = {
     "op": _several(_operator),
-    "target": _several(_lower),
+    "target": _several(_target),
     "device": _several(_lower),
     "check": _several(_one_of(Check)),
     "dtype": _several(_dtype),
@@ -211,7 +228,7 @@ _ENTRY: dict[str, Reader] = {
     "when": _several(_trait, may_be_empty=True),
     "min_elements": _whole(0),
     "versions": _several(_requirement),
-    "reason": lambda key, value: " ".join(_text(key, value).split()),
+    "reason": lambda key, value: unicodedata.normalize("NFC", " ".join(_text(key, value).split())),
 }
 ENTRY_KEYS = tuple(_ENTRY)
 _REQUIRED = {
@@ -219,5 +236,6 @@ _REQUIRED = {
     "target": 'the target that it fails on, or "*" for all',
     "reason": "to say why the failure is accepted",
 }
+_DEATHS_MEANT = {"segfault": "crash", "abort": "crash", "hang": "timeout", "hangs": "timeout"}
 _MEANT = {"operator": "op", "ops": "op", "operators": "ops", "subjects": "ops", "torch": "versions"}
 _MEANT |= {"known_failures": "known", "xfail": "known", "backend": "target", "why": "reason", "trigger": "when"}
