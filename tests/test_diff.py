@@ -95,6 +95,11 @@ def test_what_was_not_looked_at_is_not_fixed(diff, b, settings, status, remark):
     assert (code, fates(shown), shown["unverified"][0]["remark"]) == (status, ["unverified"], remark)
 
 
+def test_a_fault_that_spreads_says_so(diff):
+    _, shown = diff([*failing(BUG), cell(dtype="float16")], [*failing(BUG), cell("fail", dtype="float16")])
+    assert shown["unchanged"][0]["remark"] == "the operator now fails in float16, which passed in A"
+
+
 def test_support_that_is_lost_and_gained(diff):
     both, one = [cell(), cell(dtype="int8")], [cell(), cell("unsupported", dtype="int8", reason="no kernel")]
     shift = [{"op": "abs", "dtype": "int8", "reason": "no kernel"}]

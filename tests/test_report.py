@@ -236,6 +236,18 @@ def test_a_sample_is_bounded_and_holds_the_wrong_elements(unconfirmed):
     assert 0 < wrong.allowed < 1e-5 and sample.relative == 0.125 and len(sample.points) == 41
 
 
+def test_an_overflow_is_an_infinite_error(unconfirmed):
+    sample = sample_from(lambda x: x * 4 / 4, torch.tensor([1.0, 2e38]))
+    assert [point.error for point in sample.points] == [0, None] and sample.relative is None
+
+
+@pytest.mark.parametrize("shape", [(), (3, 2)])
+@pytest.mark.parametrize("name", ["bool", "uint8", "bfloat16", "complex64"])
+def test_any_dtype_is_sampled(unconfirmed, name, shape):
+    sample = sample_from(torch.zeros_like, torch.ones(shape).to(getattr(torch, name)))
+    assert [(point.error, point.wrong) for point in sample.points] == [(1, True)] * math.prod(shape)
+
+
 def test_a_sample_of_integers_gives_their_distance(unconfirmed):
     assert {point.error for point in sample_from(lambda x: x + 7, torch.arange(9)).points} == {7}
 

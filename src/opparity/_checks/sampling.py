@@ -24,6 +24,9 @@ def sample_of(deviation: Deviation) -> Sample:
             # The judge only asks whether integers differ, and a float cannot tell large ones apart.
             errors = errors * np.abs(got.astype(float) - expected.astype(float)).clip(min=1)
             expected = expected.astype(float)
+        else:
+            # The judge measures an overflow from the largest finite number.
+            errors = np.where(wrong & ~np.isfinite(got), np.inf, errors)
         sizes, bad = np.abs(expected), np.flatnonzero(wrong)
         relative = errors.max() / (sizes.max(where=np.isfinite(sizes), initial=0) or 1)
     positions = sorted({worst, *_spread(count, _EVENLY), *bad[_spread(len(bad), _WRONG)].tolist()})

@@ -52,7 +52,7 @@ def changes(a: Survey, b: Survey) -> Iterator[Change]:
             if new := next((new for new in right if same(old, new)), None):
                 left.remove(old)
                 right.remove(new)
-                yield _kept(old, new)
+                yield _kept(old, new, _spread(old, new, a, b))
     yield from (_arrived(new, a, b) for new in right)
     yield from (_gone(old, a, b) for old in left)
 
@@ -80,9 +80,24 @@ def _opening(finding: Finding) -> list[str]:
     return re.sub(r"\[[^\]]*\]", "", finding.message.partition(":")[0]).split()[:2]
 
 
-def _kept(old: Finding, new: Finding) -> Change:
+def _spread(old: Finding, new: Finding, a: Survey, b: Survey) -> list[str]:
+    """The dtypes that fail in this way in B, and passed in A."""
+    pairs = (
+        (dtype, before, after)
+        for name in _subjects(new, b)
+        for dtype, after in b.rows[name].squares.items()
+        if name in a.rows and (before := a.rows[name].squares.get(dtype))
+    )
+    spread = (
+        d for d, before, after in pairs if _failed(after, new) and before.of(Status.PASS) and not _failed(before, old)
+    )
+    return list(dict.fromkeys(spread))
+
+
+def _kept(old: Finding, new: Finding, spread: Sequence[str]) -> Change:
     remarks = [f"was {old.severity}"] * (old.severity is not new.severity)
     remarks += [f"was {old.id}, {old.trigger}"] * (old.trigger != new.trigger)
+    remarks += [f"the operator now fails in {', '.join(spread)}, which passed in A"] * bool(spread)
     worse = rank(new.severity) > rank(old.severity)
     return Change(Fate.WORSE if worse else Fate.UNCHANGED, old, new, "; ".join(remarks), worse)
 

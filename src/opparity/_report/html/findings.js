@@ -42,6 +42,9 @@ async function copy(button, code) {
 function equip(finding, sample) {
   const box = one(".plot", finding), order = one(".order", finding), button = one(".copy", finding);
   if (box) {
+    // Where the envelope spans many decades, it is legible only in order of size.
+    const allowed = sample.map((point) => point[3]).filter(Boolean);
+    order.value = Math.max(...allowed) > 1000 * Math.min(...allowed) ? "size" : "position";
     order.parentElement.hidden = sample.length < 2;
     order.addEventListener("change", keepDrawn(box, (width) => envelopePlot(width, sample, order.value)));
   }

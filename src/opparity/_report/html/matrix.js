@@ -65,23 +65,30 @@ function linkTo(finding) {
   return html("li", {}, html("span", { class: `badge ${severity}` }, severity), link, " ", html("span", { class: "quiet" }, one(".where", finding).textContent));
 }
 
+// A finding has the dtype and check of its smallest case. Its other cases may be in any dtype, and in other layouts.
+function findingsOf(row, dtype, check) {
+  const kind = (name) => (name === "layout" ? "forward" : name);
+  const failing = (check ? [check] : data.checks).filter((name) => FAILED.some((status) => countsOf(row, dtype, name)[status]));
+  const every = row.findings.map((index) => findings[index]);
+  const likely = every.filter((finding) => !(dtype || check) || failing.map(kind).includes(kind(finding.dataset.check)));
+  const fit = ({ dataset }) => 2 * (dataset.dtype === dtype) + failing.includes(dataset.check);
+  return (likely.length ? likely : every).sort((a, b) => fit(b) - fit(a));
+}
+
 function explain(row, dtype, check) {
   const squares = squaresOf(row, dtype), counts = countsOf(row, dtype, check), reasons = new Map();
   for (const [status, reason, cases] of squares.flatMap((square) => square[2])) {
     const key = `${status} ${reason}`;
     reasons.set(key, [status, data.reasons[reason], cases + (reasons.get(key)?.[2] ?? 0)]);
   }
-  // A finding has the dtype and check of its smallest case, and its other cases may lie in any cell of the row.
-  const failed = FAILED.some((status) => counts[status]);
-  const fit = ({ dataset }) => 2 * (dataset.check === check) + (dataset.dtype === dtype);
-  const found = failed || !(dtype || check) ? row.findings.map((index) => findings[index]).sort((a, b) => fit(b) - fit(a)) : [];
+  const found = FAILED.some((status) => counts[status]) || !(dtype || check) ? findingsOf(row, dtype, check) : [];
   const byCheck = data.checks.map((name) => [name, sum(squares.map((square) => square[1][name] ?? {}))]).filter(([, counts]) => present(counts).length);
   const part = (title, tag, items) => (items.length ? [html("h3", {}, title), html(tag, {}, items)] : []);
   one("#cell-title").textContent = [row.name, dtype, check].filter(Boolean).join(" · ");
   one("#cell").replaceChildren(
     html("p", { class: "legend" }, present(counts).length ? badges(counts) : "No cases."),
     ...(row.finished ? [] : [html("p", { class: "notice" }, "This operator is not finished, so its failures are not findings yet.")]),
-    ...part("Findings of this operator", "ul", found.map(linkTo)),
+    ...part("Findings", "ul", found.map(linkTo)),
     ...part("Reasons", "ul", [...reasons.values()].sort((a, b) => b[2] - a[2])
       .map(([status, reason, cases]) => html("li", {}, badge(status, `${numbers.format(cases)} ${status}`), reason))),
     ...part("By check", "dl", byCheck.flatMap(([name, counts]) => [html("dt", {}, name), html("dd", {}, badges(counts))])));
