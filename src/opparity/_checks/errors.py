@@ -1,6 +1,10 @@
 """Exceptions: the `errors` check, and what it means when the subject raises on a valid call."""
 
+import inspect
 import re
+import traceback
+from pathlib import Path
+from types import FrameType
 
 from opparity._cases.case import Case
 from opparity._checks.outcome import Mismatch
@@ -12,8 +16,10 @@ from opparity._targets.base import Unsupported
 # Backends word these as they like, and rarely as NotImplementedError.
 _DECLINED = re.compile(
     r"not implemented for|not currently (implemented|supported)|doesn't support float64|is not supported on|"
-    r"derivative for .* is not implemented|does not currently support double backward|@once_differentiable"
+    r"derivative for .* is not implemented|does not currently support double backward|@once_differentiable|"
+    r"^apply\(\) takes no keyword arguments"
 )
+_STRANGE_KEYWORD = re.compile(r"got an unexpected keyword argument '(\w+)'")
 
 
 def cause_of(error: BaseException) -> BaseException:
@@ -25,9 +31,26 @@ def declined(error: BaseException) -> str | None:
     error = cause_of(error)
     if isinstance(error, Unsupported):
         return str(error)
-    if isinstance(error, NotImplementedError) or _DECLINED.search(str(error)):
+    if isinstance(error, NotImplementedError) or _DECLINED.search(str(error)) or _passed_on_a_keyword(error):
         return summary(error, 120)
     return None
+
+
+def _raiser(error: BaseException) -> tuple[FrameType, int] | None:
+    """The frame and line that raised, unless they are PyTorch's or ours."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    package = str(frames[-1][0].f_globals.get("__name__")).partition(".")[0] if frames else None
+    return None if package in (None, "torch", "opparity") else frames[-1]
+
+
+def _passed_on_a_keyword(error: BaseException) -> bool:
+    """Whether a wrapper handed its `**kwargs` to a function that lacks one. A keyword that it misspells is a fault."""
+    keyword = _STRANGE_KEYWORD.search(str(error)) if isinstance(error, TypeError) else None
+    if keyword is None or (raiser := _raiser(error)) is None:
+        return False
+    arguments = inspect.getargvalues(raiser[0])
+    received = arguments.locals.get(arguments.keywords or "")
+    return isinstance(received, dict) and keyword[1] in received
 
 
 def is_refusal(case: Case, error: BaseException) -> bool:
@@ -42,6 +65,10 @@ def raised(case: Case, error: BaseException, checks: frozenset[Check]) -> Mismat
     backward = isinstance(error, BackwardError)
     check = Check.GRADIENT if backward else Check.LAYOUT if case.strided and Check.LAYOUT in checks else Check.FORWARD
     message = f"{'the backward pass ' * backward}raises {summary(cause)}, but the reference does not"
+    if isinstance(cause, AssertionError | ValueError) and (raiser := _raiser(cause)):
+        # Launchers guard their limits in this way, and only their author knows whether the limit is meant.
+        place = f"{Path(raiser[0].f_code.co_filename).name}:{raiser[1]}"
+        message += f"; if {place} is meant to decline the call, raise NotImplementedError there"
     return Mismatch(check, f"raises {type(cause).__name__}", message, raises=type(cause).__name__)
 
 

@@ -65,10 +65,22 @@ class Subject:
         if self.op is None or self.is_catalog_op:
             return None
         try:
-            is_instance = isinstance(self.function, torch.nn.Module)
-            return inspect.signature(self.function.forward if is_instance else self.function)  # type: ignore[attr-defined]
+            return _signature(self.function)
         except (TypeError, ValueError):
             return None
+
+
+def _is_autograd_function(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
+
+
+def _signature(function: Function) -> inspect.Signature:
+    """A module and an autograd function's `apply` take anything, and pass it on to `forward`."""
+    owner: Any = getattr(function, "__self__", None)
+    if _is_autograd_function(owner) and function.__name__ == "apply":
+        takes_context = owner.setup_context is torch.autograd.Function.setup_context
+        return inspect.signature(functools.partial(owner.forward, None) if takes_context else owner.forward)
+    return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
 
 
 def for_op(
@@ -91,7 +103,7 @@ def for_inputs(
 ) -> Subject:
     if not callable(function):
         raise UsageError(f"The subject must be a function or a module, not {type(function).__name__}.")
-    _require_callable(reference=reference)
+    _require_callable(subject=function, reference=reference)
     if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
         raise UsageError(f"kwargs must map names to arguments, not be {kwargs!r}.")
     name = name or getattr(function, "__name__", type(function).__name__)
@@ -121,6 +133,8 @@ def _require_callable(**functions: Any) -> None:
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise UsageError(f"{name} must be callable, not {type(function).__name__}.")
+        if _is_autograd_function(function):
+            raise UsageError(f"{function.__name__} is an autograd.Function. Give {function.__name__}.apply instead.")
 
 
 def _captured(*functions: Function | None) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -21,7 +21,9 @@ from opparity._repro.sources import NotCapturable, Source
 __all__ = ["Capture", "NotCapturable", "load_symbol_source"]
 
 _Scope = dict[str, tuple[object, Any]]
-_LOADED_WITH_TORCH = re.compile(r"torch(\.(nn(\.functional|\.init)?|linalg|fft|special|autograd|optim|cuda|library))?")
+_LOADED_WITH_TORCH = re.compile(
+    r"torch(\.(nn(\.functional|\.init)?|linalg|fft|special|autograd(\.function)?|optim|cuda|library))?"
+)
 
 
 class _Cycle(Exception):
