@@ -2,15 +2,18 @@
 
 import gzip
 import json
+import multiprocessing
 import os
 import random
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from golden_tools import FROZEN, SUBJECT, copy_of, files_of, forge, record, replay
 
 import opparity
-from opparity._goldens import folder, schema
+from opparity._goldens import folder, memory, schema
 from opparity._goldens.folder import Damaged
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
@@ -148,6 +151,32 @@ def test_a_name_outside_the_catalog_is_not_called(tmp_path, name, monkeypatch):
     result = replay(tmp_path).result
     assert result.counts["unsupported"] == result.cases > 0
     assert any(note.startswith(f"{name} is not in the catalog") for note in result.notes)
+
+
+def test_a_file_that_is_named_like_an_operator_is_kept_apart(tmp_path):
+    for file, renamed in zip(copy_of(SUBJECT.name, tmp_path, "file"), files_of(tmp_path, "add", "file"), strict=True):
+        file.rename(renamed)
+    forge(files_of(tmp_path, "add", "file")[0], lambda data: data.update(name="add"))
+    copy_of("add", tmp_path)
+    counts = replay(tmp_path).result.counts
+    assert counts["pass"] and counts["unsupported"]
+
+
+def allocate_under_the_limit():
+    memory.limit(0)
+    with pytest.raises(RuntimeError, match="allocate"):
+        torch.empty(2**29, dtype=torch.uint8)
+    memory.limit(None)
+    torch.empty(2**29, dtype=torch.uint8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_a_worker_gets_only_so_much_memory(monkeypatch):
+    monkeypatch.setattr(memory, "_SPARE_BYTES", 2**26)
+    worker = multiprocessing.get_context("fork").Process(target=allocate_under_the_limit)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
 
 
 def test_a_golden_cannot_hand_a_subject_a_path(tmp_path):

@@ -47,7 +47,8 @@ def record(request: Request, path: Path, jobs: int | None, log: TextIO) -> dict[
     cases, size = sum(summary.cases for summary in kept), sum(summary.bytes for summary in kept)
     if empty:
         print(f"\nnote: nothing was recorded for {_some(empty)}", file=log)
-    print(f"\nrecorded {cases} cases of {len(kept)} on torch {torch.__version__} in {path} ({_size(size)})", file=log)
+    goldens = f"{len(kept)} golden{'s' * (len(kept) != 1)} of torch {torch.__version__}"
+    print(f"\nrecorded {goldens} in {path}: {cases} cases, {_size(size)}", file=log)
     status = Status.ERROR if any(summary.errors for summary in done) else Status.PASS if kept else Status.UNSUPPORTED
     return {"version": VERSION, "status": status, "cases": cases, "goldens": [asdict(summary) for summary in done]}
 

@@ -48,6 +48,8 @@ def fitted(case: Case, checks: frozenset[Check], target: Target, source: Source)
         case = replace(case.map(lambda _, tensor: replace(tensor, requires_grad=False)), backward=None)
     if case.strided and Check.LAYOUT not in checks and not (case.backward and checks == {Check.GRADIENT}):
         return "a strided call needs the layout check"
+    if not (case.strided or case.backward or checks - {Check.LAYOUT, Check.GRADIENT, Check.ERRORS}):
+        return "none of the checks applies to it"
     if case.form != "function" and Check.MUTATION not in target.checks:
         return "the method, in-place and out= forms are not run here"
     if case.form in ("method", "inplace") and not source.is_catalog_op:

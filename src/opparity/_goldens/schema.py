@@ -48,7 +48,7 @@ class Arguments(_Record, frozen=True):
     """As the case codec writes them, with `{"tensor": n}` for the n-th of the call's tensors."""
 
     args: list[Any] = []
-    kwargs: dict[str, Any] = {}
+    kwargs: dict[Text, Any] = {}
 
 
 class Step(Arguments, frozen=True, kw_only=True):

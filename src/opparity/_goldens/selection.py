@@ -1,13 +1,14 @@
 """Which goldens of a folder are replayed, and on what. Only the command line and the catalog supply code."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opparity._catalog import lookup
 from opparity._core.errors import UsageError, unknown
-from opparity._engine.sources import Source
+from opparity._engine.sources import Source, is_file_name
 from opparity._goldens import folder
 from opparity._goldens.folder import Damaged, Files
 
@@ -45,9 +46,15 @@ def select(path: Path, asked: Sequence[Source]) -> Selection:
     for stem, files in found.items():
         if stem in wanted or not operators:
             selection.entries.append(_entry(stem, files, wanted.get(stem), selection))
+    # Each needs a name of its own in the results, and a file may be named like an operator.
+    names = Counter(entry.source.name for entry in selection.entries)
+    selection.entries = [
+        replace(entry, source=Source(entry.stem)) if entry.obstacle and names[entry.source.name] > 1 else entry
+        for entry in selection.entries
+    ]
     if lacking := [source for stem, source in wanted.items() if stem not in found and not source.op]:
-        names = [entry.source.name for entry in selection.entries if entry.source.name.lower().endswith(".py")]
-        raise unknown("subject file", lacking[0].name, names, f"{path} holds no golden of a file by that name.")
+        recorded = [name for name in names if is_file_name(name)]
+        raise unknown("subject file", lacking[0].name, recorded, f"{path} holds no golden of a file by that name.")
     selection.missing = sorted(n for n in operators or lookup.native() if folder.stem_of("operator", n) not in found)
     return selection
 
@@ -55,6 +62,9 @@ def select(path: Path, asked: Sequence[Source]) -> Selection:
 def _entry(stem: str, files: Files, given: Source | None, selection: Selection) -> Entry:
     try:
         golden = folder.header_of(stem, files)
+        # The hash in a file's name is too short to rule this out.
+        if given and (golden.name, golden.kind == "operator") != (given.name, bool(given.op)):
+            raise Damaged(files["json"], f"it holds {golden.name}")
     except Damaged as damage:
         name = next((name for name in lookup.native() if folder.stem_of("operator", name) == stem), stem)
         return Entry(stem, files, given or Source(name), damage)
