@@ -196,7 +196,9 @@ def onnx_registry_reused() -> Iterator[None]:
         setattr(ONNXRegistry, "from_torchlib", original)  # noqa: B010
 
 
-_remembered = functools.cache(functools.cache)
+@functools.cache
+def _remembered(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.cache(function)
 
 
 def is_operator(target: Any) -> bool:

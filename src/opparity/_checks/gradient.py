@@ -72,7 +72,9 @@ def _finer_than_a_step(values: torch.Tensor) -> bool:
 def _by_differences(trial: Trial, slots: list[Slot]) -> Mismatch | None:
     case, judge, op = trial.case, trial.judge, trial.subject.op
     assert case.backward is not None
-    if (op and "finite_differences" in op.limits) or judge.extreme_inputs or case.backward.mode == "twice":
+    # Reentrant checkpointing makes every output ask for a gradient, even one that is declared to have none.
+    other_weights = case.backward.mode in ("twice", "reentrant")
+    if (op and "finite_differences" in op.limits) or judge.extreme_inputs or other_weights:
         return None
     if any(_finer_than_a_step(values) for values in trial.reference.values.values()):
         return None
@@ -91,7 +93,8 @@ def _by_differences(trial: Trial, slots: list[Slot]) -> Mismatch | None:
         # In a user's function, a `detach` makes the second derivative differ from the slope of the first.
         if shared or (slot.kind == "second" and op is None) or not {slot, *weights} <= oracle.values.keys():
             continue
-        if not all(oracle.values[key].isfinite().all() for key in weights):
+        # The factors of a matrix have no derivative where its eigenvalues meet, even if their product has.
+        if not all(oracle.values[key].isfinite().all() for key in (*weights, *[slot] * oracle.audit.poles)):
             continue
         deviation = Differences(oracle, slot, trial.reference.values[slot.name], weights, case.seed).deviation()
         if deviation is None:

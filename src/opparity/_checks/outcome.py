@@ -7,6 +7,8 @@ from opparity._core.evidence import Sample
 from opparity._core.vocabulary import Check, Severity, Status
 from opparity._judge.observation import Slot
 
+OUT_OF_RANGE, SINGLE_PRECISION, GIVES_NAN, DROPS_NAN = "out of range", "single precision", "gives NaN", "drops NaN"
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -29,6 +31,10 @@ class Mismatch:
     raises: str | None = None
     """The type of the exception, when raising it is the failure."""
     sample: Sample | None = field(default=None, repr=False)
+    manner: str = ""
+    """How a value is wrong, where that says more than the inputs do: one of the constants above."""
+    expected: tuple[str, str] | None = None
+    """The dtype and the text of a real number that should have been returned."""
 
     @property
     def kind(self) -> tuple[Check, str]:

@@ -4,11 +4,17 @@ import cmath
 import math
 from typing import Any
 
-from opparity._checks.outcome import Mismatch
+import torch
+
+from opparity._cases.case import dtype_name
+from opparity._checks.outcome import DROPS_NAN, GIVES_NAN, OUT_OF_RANGE, SINGLE_PRECISION, Mismatch
 from opparity._checks.sampling import sample_of
+from opparity._core.evidence import Sample
 from opparity._core.vocabulary import Check
 from opparity._judge.judge import Deviation
 from opparity._judge.observation import Slot
+
+_REMARKS = {OUT_OF_RANGE: "; an intermediate leaves the range", SINGLE_PRECISION: "; only as precise as float32"}
 
 
 def tensor_source(name: str) -> str:
@@ -45,8 +51,29 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
     else:
         test = "got != got" if d.expected != d.expected else "got == expected"
     lines.append(f'assert {test}, f"got {{got}}, expected {{expected}}"')
-    symptom, proof = f"{slot.kind} value", tuple(lines)
-    return Mismatch(check, symptom, message, proof, small=d.small, index=d.index, shape=d.shape, sample=sample_of(d))
+    sample = sample_of(d)
+    manner = _manner(d, sample)
+    return Mismatch(
+        check,
+        f"{slot.kind} value",
+        message + _REMARKS.get(manner, ""),
+        tuple(lines),
+        small=d.small,
+        index=d.index,
+        shape=d.shape,
+        sample=sample,
+        manner=manner,
+        expected=(dtype_name(d.dtype), repr(d.expected)) if d.dtype and type(d.expected) in (int, float) else None,
+    )
+
+
+def _manner(d: Deviation, sample: Sample) -> str:
+    if d.out_of_range:
+        return OUT_OF_RANGE
+    if d.got != d.got or d.expected != d.expected:
+        return GIVES_NAN if d.got != d.got else DROPS_NAN
+    double = d.dtype in (torch.float64, torch.complex128)
+    return SINGLE_PRECISION if double and sample.relative and 1e-10 < sample.relative < 1e-5 else ""
 
 
 def fact_mismatch(
@@ -59,7 +86,11 @@ def fact_mismatch(
 
 def _digits(d: Deviation) -> int:
     """Enough to show the difference."""
-    return next((n for n in range(6, 17) if _shown(d.got, n - 1) != _shown(d.expected, n - 1)), 17)
+    got, expected = d.got, d.expected
+    if isinstance(got, complex):
+        real = abs((got - expected).real) > abs((got - expected).imag)
+        got, expected = (got.real, expected.real) if real else (got.imag, expected.imag)
+    return next((n for n in range(6, 17) if _shown(got, n - 1) != _shown(expected, n - 1)), 17)
 
 
 def _shown(value: Any, digits: int) -> str:

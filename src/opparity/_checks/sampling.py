@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from opparity._core.evidence import Element, Sample
-from opparity._judge.judge import Deviation, Deviations
+from opparity._judge.judge import Deviation
 
 _EVENLY, _WRONG = 40, 16
 """How many are taken from the whole value, and how many more from its wrong elements."""
@@ -15,7 +15,7 @@ def sample_of(deviation: Deviation) -> Sample:
     d, count = deviation, math.prod(deviation.shape)
     worst = int(np.ravel_multi_index(d.index, d.shape)) if d.index else 0
     with np.errstate(all="ignore"):
-        if not isinstance(d, Deviations):
+        if not d.elements:
             size, error = np.abs(d.expected), np.abs(d.got - d.expected)
             point = Element(worst, _short(size), _short(error), _short(d.allowed), True)
             return Sample(count, d.count, _short(error / (size or 1)), (point,))

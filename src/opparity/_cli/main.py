@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from opparity._cli import check, listing, locate, profile, report
+from opparity._cli import check, diff, goldens, known, listing, locate, profile, report
 from opparity._core.errors import UsageError
 
 app = typer.Typer(
@@ -20,7 +20,11 @@ app = typer.Typer(
 app.command()(check.check)
 app.command()(locate.locate)
 app.command()(profile.profile)
+app.command()(goldens.record)
+app.command()(goldens.replay)
 app.command()(report.report)
+app.command()(diff.diff)
+app.command()(known.known)
 app.command()(listing.ops)
 app.command()(listing.targets)
 

@@ -34,6 +34,8 @@ class Finished:
     name: str
     counts: Mapping[Status, int]
     findings: tuple[Finding, ...]
+    shared: tuple[Finding, ...] = ()
+    """Earlier findings, whose causes it has run into as well."""
 
 
 Event = Planned | Judged | Explaining | Finished

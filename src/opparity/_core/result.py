@@ -7,6 +7,8 @@ from pathlib import Path
 from opparity._core.evidence import Evidence
 from opparity._core.vocabulary import Check, Severity, Status
 
+_ALSO_SHOWN = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -35,11 +37,16 @@ class Finding:
     """From `locate`, the line that makes the call, as `file:line`."""
     direction: str | None = None
     """From `locate`, `forward` or `backward`."""
+    also: tuple[str, ...] = ()
+    """The other operators of the run that fail in the same way, and get no finding of their own for it."""
     _evidence: Evidence | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         repro = str(self.repro) if self.repro_confirmed else f"{self.repro} (not confirmed: see its first lines)"
         rows = {"call": self.call, "trigger": self.trigger, "repro": repro}
+        if self.also:
+            more = f" and {len(self.also) - _ALSO_SHOWN} more" * (len(self.also) > _ALSO_SHOWN)
+            rows["also"] = ", ".join(self.also[:_ALSO_SHOWN]) + more
         if self.module is not None:
             rows = {
                 "module": f"{self.module or 'the model itself'}, {self.direction}",

@@ -123,5 +123,7 @@ class Campaign:
     def _finish(self, claims: Sequence[Claim]) -> None:
         journal, tally = self._journal, self.search.tally
         fresh = tuple(claim.finding for claim in claims if claim.finding and not journal.ledger.is_reported(claim.key))
+        met = dict.fromkeys(claim.key for claim in claims if journal.ledger.is_reported(claim.key))
+        earlier = tuple(journal.ledger.finding(key) for key in met)
         journal.write(Finished(self.name, tally.drawn, journal.elapsed, tuple(claims)))
-        self._shared.emit(events.Finished(self.name, dict(tally.counts), fresh))
+        self._shared.emit(events.Finished(self.name, dict(tally.counts), fresh, earlier))

@@ -7,23 +7,29 @@ from typing import NamedTuple
 
 from opparity._cases.case import Case
 from opparity._cases.generate import Generator
-from opparity._checks.outcome import Outcome
+from opparity._checks.outcome import Failure, Outcome
+from opparity._core.known import DEATHS
 from opparity._core.vocabulary import Check, Status
 from opparity._engine import known
-from opparity._engine.bench import Request
+from opparity._engine.bench import Bench, Request
 from opparity._engine.failures import Sample
 from opparity._engine.findings import finding_for
 from opparity._engine.journal import Shared
-from opparity._engine.lanes import Lane
+from opparity._engine.lanes import Lane, Lost
 from opparity._engine.plan import Plan
 from opparity._engine.sources import Source
-from opparity._explain import programs, traits
+from opparity._explain import carriers, programs, sameness, traits
 from opparity._explain.causes import Cause, Explainer
+from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.lab import Budget, Evaluate
 from opparity._store.records import Claim
+from opparity._targets.eager import Eager
 
 _HANGS, _HANGS_IN_A_COMPILER = 20, 3
 """How many tries may hang while a hang is shrunk. A compiler's each take its whole allowance."""
+_WIDEST_SHRINK = 16
+"""Candidates that are tried at once. More would spend the budget on the first pass."""
+_FORWARD = frozenset({Check.FORWARD})
 
 
 class Allowance(NamedTuple):
@@ -43,11 +49,15 @@ class Inquiry:
     allowance: Allowance
 
     def claims(self, sample: Sample, is_reported: Callable[[str], bool]) -> list[Claim]:
+        failures = sample.failures()
+        general = self._uncarried(failures, is_reported)
+        taken = {id(member) for cause in general.values() for member in cause.members}
+        own = self._explainer(self.source).causes([failure for failure in failures if id(failure) not in taken])
+        causes, keys = [*general.values(), *own], [*general, *[None] * len(own)]
         claims: list[Claim] = []
-        causes = self._explainer(self.source).causes(sample.failures())
-        for found, cases in zip(causes, _sizes(causes, sample), strict=True):
+        for found, given, cases in zip(causes, keys, _sizes(causes, sample), strict=True):
             source, cause = self._attributed(found)
-            key, finding = self._key(source, cause), None
+            key, finding = given or self._key(source, cause), None
             if not is_reported(key) and all(claim.key != key for claim in claims):
                 shared, until = self.shared, self.allowance.confirming
                 finding = replace(
@@ -56,6 +66,24 @@ class Inquiry:
             scopes = traits.scopes_of(found, self.shared.bench.settings.dtypes)
             claims.append(Claim(key, cases, cause.severity, finding, scopes))
         return claims
+
+    def _uncarried(self, failures: Sequence[Failure], is_reported: Callable[[str], bool]) -> dict[str, Cause]:
+        """By key. Such a cause is met by most operators, so only the first shrinks it."""
+        bench = self.shared.bench
+        plain = type(bench.target) is Eager and bench.settings.device == "cpu"
+        if plain or not (self.source.is_catalog_op and bench.settings.shrink):
+            return {}
+        groups = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD))
+        causes = {}
+        for dtype, members in groups.items():
+            key = _hashed("uncarried", dtype)
+            cause = Cause(members[0], Trigger(otherwise="not looked for"))
+            if not is_reported(key):
+                cause = self._explainer(self.source).plainest(members)
+            words = f"any operator would do ({' and '.join(carriers.CARRIERS)} fail on these {dtype} values too)"
+            trigger = Trigger([*cause.trigger.conditions, Condition(words, "uncarried", lambda _: True)])
+            causes[key] = Cause(cause.failure, trigger, members, general=True)
+        return causes
 
     def _attributed(self, cause: Cause) -> tuple[Source, Cause]:
         """A program that shrank to one call is that operator's finding, if the plain call fails too."""
@@ -67,17 +95,25 @@ class Inquiry:
 
     def _key(self, source: Source, cause: Cause) -> str:
         """The same operators failing in the same way are one finding, whichever entry generated them."""
-        failure = cause.failure
-        key: tuple[object, ...] = (self.name if source is self.source else source.name, *cause.key)
-        if programs.is_generated(failure.case) and cause.trigger.key:
+        failure, mismatch, trigger = cause.failure, cause.failure.mismatch, cause.trigger
+        name = self.name if source is self.source else source.name
+        if source.is_catalog_op and (general := sameness.general_key(mismatch)):
+            return _hashed(*general)
+        if programs.is_generated(failure.case) and trigger.key:
             # Whether a wrong write shows in an input or in an output depends on what the program returns.
-            symptom = failure.mismatch.symptom.replace("input", "output")
-            key = (failure.mismatch.check is Check.GRADIENT, symptom, *cause.trigger.key)
-        return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+            return _hashed(mismatch.check is Check.GRADIENT, mismatch.symptom.replace("input", "output"), *trigger.key)
+        if not (source.is_catalog_op and trigger.explained) or failure.ran.invalid or failure.ran.huge:
+            return _hashed(name, *cause.key)
+        try:
+            calls = self.lane.call(_calls_of, source, failure)
+        except Lost:
+            calls = ()
+        conditions = sameness.conditions(failure, trigger, with_keywords=not calls)
+        return _hashed(calls or name, *map(str, sameness.kind(mismatch)), *conditions)
 
     def _explainer(self, source: Source) -> Explainer:
         bench, op, space = self.shared.bench, self.source.entry, self.plan.space
-        width, deadline = bench.target.batch_size, self.allowance.shrinking
+        width, deadline = min(bench.target.batch_size, _WIDEST_SHRINK), self.allowance.shrinking
         budget = Budget(40, 400, width, deadline) if width > 1 else Budget(500, 1200, 1, deadline)
         replay = None
         if op is not None and space is not None:
@@ -87,8 +123,11 @@ class Inquiry:
             self._evaluator(source), budget, replay, free_shapes, bench.settings.shrink, self._impatient(source)
         )
 
-    def _evaluator(self, source: Source, patience: float | None = None) -> Evaluate:
-        request = Request(source, self.plan.checks, (), None, f"{self.name}/why", self.allowance.shrinking, patience)
+    def _evaluator(
+        self, source: Source, patience: float | None = None, checks: frozenset[Check] | None = None
+    ) -> Evaluate:
+        until = self.allowance.shrinking
+        request = Request(source, checks or self.plan.checks, (), None, f"{self.name}/why", until, patience)
 
         def evaluate(cases: Sequence[Case]) -> list[Outcome]:
             outcomes = self.lane.evaluate(replace(request, items=tuple(cases)))
@@ -114,6 +153,17 @@ class Inquiry:
             return outcomes
 
         return one_at_a_time
+
+
+def _calls_of(bench: Bench, source: Source, failure: Failure) -> tuple[str, ...]:
+    """A call that killed its process is only traced."""
+    return sameness.calls_of(
+        bench.subject(source), failure.ran, "meta" if failure.mismatch.symptom in DEATHS else "cpu"
+    )
+
+
+def _hashed(*key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
 
 def _sizes(causes: Sequence[Cause], sample: Sample) -> list[int]:

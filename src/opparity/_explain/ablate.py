@@ -53,10 +53,10 @@ def trigger_of(lab: Lab, failure: Failure) -> Trigger:
 
 
 def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
-    for name, tensor in case.arguments.items():
-        if tensor.storage is not None:
+    for name, tensor in case.tensors.items():
+        if tensor.storage is not None and name in case.arguments:
             yield edits.contiguous(name), Condition(f"{name} shares memory with another argument", "shared", _is_shared)
-        elif tensor.layout != "contiguous":
+        elif tensor.layout != "contiguous" and (name in case.arguments or tensor.given is None):
             words = _LAYOUT_WORDS.get(tensor.layout, f"is {tensor.layout}")
             yield edits.contiguous(name), Condition(f"{name} {words}", f"layout {name}", _strided(name))
         if tensor.numel == 0:

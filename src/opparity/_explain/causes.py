@@ -25,6 +25,8 @@ class Cause:
     """The smallest case."""
     trigger: Trigger
     members: list[Failure] = field(default_factory=list)
+    general: bool = False
+    """Whether it lies in how the target holds values, and not in the operator."""
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -34,6 +36,8 @@ class Cause:
     def severity(self) -> Severity:
         """The worst that was met. An error that shrinking finds on ordinary values too is no edge case."""
         worst = max((member.severity for member in self.members), key=rank)
+        if self.general:
+            return worst
         ordinary = not any(extreme(values_of(tensor)) for tensor in self.failure.ran.arguments.values())
         return (
             Severity.WRONG if worst is Severity.EDGE and ordinary and self.failure.severity is Severity.WRONG else worst
@@ -70,6 +74,10 @@ class Explainer:
                 misses = [sum(not c.holds(failure.case) for c in cause.trigger.conditions) for cause in alike]
                 alike[misses.index(min(misses))].members.append(failure)
         return sorted(causes.values(), key=lambda cause: -rank(cause.severity))
+
+    def plainest(self, failures: Sequence[Failure]) -> Cause:
+        """For failures that are known to have one cause."""
+        return self._explain_or_keep(min(failures, key=_priority))
 
     def _root(self, found: Cause, causes: Sequence[Cause]) -> Cause | None:
         """The known cause that this is another face of."""

@@ -25,6 +25,11 @@ class Trigger:
     def key(self) -> tuple[str, ...]:
         return tuple(sorted({condition.key for condition in self.conditions} - {""}))
 
+    @property
+    def explained(self) -> bool:
+        """Whether ablation was carried through."""
+        return bool(self.conditions) or self.otherwise == Trigger.otherwise
+
     def covers(self, case: Case) -> bool:
         return all(condition.holds(case) for condition in self.conditions)
 

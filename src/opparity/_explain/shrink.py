@@ -105,6 +105,9 @@ class Shrinker:
             case.backward
         )
         changes += [edits.contiguous(name) for name in case.arguments]
+        changes += [
+            edits.contiguous(name) for name, t in case.tensors.items() if name not in case.arguments and not t.given
+        ]
         changes += [edits.replicated(name) for name in case.placement]
         changes += [edits.without_gradient(name) for name in case.arguments]
         changes += [edits.without_keyword(name) for name in case.kwargs] * (self._replay is not None)

@@ -82,6 +82,8 @@ def scopes_of(cause: Cause, asked: Sequence[str] | None) -> tuple[Scope, ...]:
 
     `asked` are the dtypes that the run was limited to.
     """
+    # Only the first operator to meet a general cause shrinks it, and which one is first must not decide an entry.
+    cause = Cause(cause.members[0], Trigger(otherwise=""), cause.members) if cause.general else cause
     needed, least = _stated(cause), _least_elements(cause.trigger)
     groups: dict[tuple[frozenset[str], int], list[tuple[Failure, Facts]]] = {}
     for member in cause.members:
@@ -124,7 +126,7 @@ def _stated(cause: Cause) -> frozenset[str]:
             named.add(exact if exact in traits else f"{name}=*")
         else:
             named.add(_BY_KEY.get(key) or _BY_FIRST_WORD.get(word) or (key if key in traits else word))
-    if programs.is_generated(case) and _was_explained(cause.trigger):
+    if programs.is_generated(case) and cause.trigger.explained:
         named |= {trait for trait in traits if trait.startswith("calls ")}
     return traits & named
 
@@ -140,12 +142,8 @@ def _named_dtypes(trigger: Trigger) -> set[str]:
     return {name for c in trigger.conditions for name in re.split(" or | with ", c.text) if name in dtypes.NAMES}
 
 
-def _was_explained(trigger: Trigger) -> bool:
-    return bool(trigger.conditions) or trigger.otherwise == Trigger().otherwise
-
-
 def _is_of_any_dtype(cause: Cause) -> bool:
-    return _was_explained(cause.trigger) and not _named_dtypes(cause.trigger)
+    return cause.trigger.explained and not _named_dtypes(cause.trigger)
 
 
 def _other_dtypes(cause: Cause, asked: Sequence[str] | None) -> set[str]:

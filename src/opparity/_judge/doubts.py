@@ -21,15 +21,14 @@ class Audit:
         self.poles = False
         self.depth = 1.0
         self.squares_out_of_range = False
-        """Whether a fused operator that may square its arguments would leave the range by doing so."""
+        """Whether a fused operator would leave the range by squaring its arguments, or by adding in their own dtype."""
 
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
         self.depth = max(self.depth, meaning.depth)
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
-            values = leaves(arguments, torch.Tensor)[0]
-            tied = not values.is_complex() and values.unique().numel() < values.numel()
+            tied = _has_ties(leaves(arguments, torch.Tensor), meaning.pointwise)
             self.kinks |= tied
             self.ties |= tied and meaning.unordered
         if meaning.fused and node.drawn is None:
@@ -54,8 +53,11 @@ class Audit:
             up, down = along.clamp(min=0).sum(-1).max().exp(), along.clamp(max=0).sum(-1).min().exp()
             if up > torch.finfo(dtype).max or down < torch.finfo(dtype).tiny:
                 self.doubt = "whether the product leaves the range depends on the order of its factors"
-        elif adds and _largest_partial_sum(node, arguments, sizes) > info.max:
-            self.doubt = "whether the sum overflows depends on the order of its terms"
+        elif adds:
+            largest = _largest_partial_sum(node, arguments, sizes, torch.finfo(dtype).max)
+            self.squares_out_of_range |= meaning.summing and largest > torch.finfo(dtype).max and bool(meaning.kind)
+            if largest > info.max:
+                self.doubt = "whether the sum overflows depends on the order of its terms"
         if not meaning.summing:
             out_of_range = (
                 (s.square() * meaning.depth > info.max) | ((s > 0) & (s.square() < info.tiny)) for s in sizes
@@ -63,10 +65,18 @@ class Audit:
             self.squares_out_of_range |= any(mask.any() for mask in out_of_range)
 
 
-def _largest_partial_sum(node: Node, arguments: Arguments, sizes: list[torch.Tensor]) -> float:
+def _has_ties(tensors: list[torch.Tensor], elementwise: bool) -> bool:
+    if elementwise:
+        # Two that meet are an ordinary kink, whose slopes disagree. Where three do, both slopes can be 0.
+        return len(tensors) > 2 and bool(((tensors[0] == tensors[1]) & (tensors[0] == tensors[2])).any())
+    return not tensors[0].is_complex() and tensors[0].unique().numel() < tensors[0].numel()
+
+
+def _largest_partial_sum(node: Node, arguments: Arguments, sizes: list[torch.Tensor], limit: float) -> float:
+    """A product of matrices that cannot come near `limit` is not worked out."""
     meaning = node.semantics
     largest = sorted((size.max().item() for size in sizes), reverse=True) or [0]
-    if meaning.kind and len(largest) > 1 and largest[0] * largest[1] * meaning.depth > 1e30:
+    if meaning.kind and len(largest) > 1 and largest[0] * largest[1] * meaning.depth > min(limit, 1e30):
         absolute = {
             name: value.abs().nan_to_num(0, 0, 0).to(value.dtype) if isinstance(value, torch.Tensor) else value
             for name, value in arguments.items()

@@ -1,6 +1,6 @@
 """The verdict on one value. `docs/judge.md` gives the reasoning."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from opparity._cases.values import extreme
 from opparity._core.settings import Settings
 from opparity._judge.envelope import WIDTH, Envelope
-from opparity._judge.noise import all_finite
+from opparity._judge.noise import all_finite, rms
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
 from opparity._judge.oracles import Oracle, oracle_for
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
@@ -24,7 +24,7 @@ _OTHER_LIBRARY = 1e-9
 _EAGER_SHARE = 0.25
 _BEYOND_DOUBT = 100
 """A quarter of the elements this many times too far off need no more reruns."""
-_MARGIN = 2
+_MARGIN, _ISOLATED = 2, 2
 _LONG = 256
 """Below this depth the envelope covers even a sum that drifts."""
 _SMALL = 0.01
@@ -43,6 +43,11 @@ class Deviation:
     shape: tuple[int, ...]
     small: bool
     eager: Any = None
+    dtype: torch.dtype | None = None
+    out_of_range: bool = False
+    """Whether an intermediate that overflows or underflows would explain it."""
+    elements: tuple[torch.Tensor, ...] = field(default=(), compare=False, repr=False)
+    """For a plot: got, expected, error, allowed error, and whether it is wrong."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,12 @@ class Judge:
         )
         if expected is not None and inexact(got.dtype):
             size = expected.abs().nan_to_num(0, 0, 0)
-            comparison = replace(comparison, slack=comparison.slack + _OTHER_LIBRARY * (size + size.mean()))
+            # A one-line formula may cancel where PyTorch's does not.
+            operands = max(
+                (v.abs().max().item() for v in self._inputs.values() if inexact(v.dtype) and v.numel()), default=0
+            )
+            theirs = _OTHER_LIBRARY * (size + size.mean()) + _LIBRARY_UNITS * unit(torch.float64) * operands
+            comparison = replace(comparison, slack=comparison.slack + theirs.nan_to_num(0, 0, 0))
         if self._settings.rtol is not None or self._settings.atol is not None:
             return self._by_tolerance(comparison)
         verdict = self._by_envelope(slot, comparison, measure)
@@ -220,7 +230,8 @@ class Judge:
         if self.extreme_inputs and all(values.isfinite().all() for values in self._inputs.values()):
             # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
             wrong &= ~c.expected.isnan()
-        if audit.poles and (~c.got.isfinite() & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
+        at_pole = ~c.got.isfinite() if audit.poles else c.got.isinf()
+        if wrong.any() and (at_pole & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
             return Verdict(doubt="rounding may land on a pole or a singular matrix")
         if not wrong.any():
             return Verdict(doubt="an intermediate overflows or underflows, in eager too")
@@ -229,14 +240,24 @@ class Judge:
             return Verdict(doubt="eager is wrong at the same elements, so the subject may only share its fault")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
             return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
-        deviation = _deviation(c, wrong, allowed)
-        if self._recording_differs(slot, c, wrong, allowed) or (
-            slot.kind == "second" and deviation and deviation.small
-        ):
+        deviation = _deviation(c, wrong, allowed, self._scale(slot, c))
+        assert deviation is not None
+        if self._recording_differs(slot, c, wrong, allowed) or (slot.kind == "second" and deviation.small):
             return Verdict(doubt="PyTorch takes another path while it is being recorded")
-        if deviation and deviation.small and (c.error <= _MARGIN * allowed).all():
+        # Over a sweep, some element is bound to fall in the tail. A fault that is this close shows in many.
+        isolated = deviation.count <= max(_ISOLATED, wrong.numel() / 100)
+        if (deviation.small or isolated) and inexact(c.dtype) and (c.error <= _MARGIN * allowed).all():
             return Verdict(doubt="a small error lies just outside the envelope, which is only an estimate")
+        if self.extreme_inputs and inexact(c.dtype) and all(v.isfinite().all() for v in self._inputs.values()):
+            explained = (envelope.range_error[slot] > c.slack) | audit.squares_out_of_range
+            deviation = replace(deviation, out_of_range=bool(explained[wrong].all()))
         return Verdict(deviation)
+
+    def _scale(self, slot: Slot, c: _Comparison) -> float:
+        """A zero in a spectrum is a difference of the whole row, and one in a second derivative of the first."""
+        first = [v for key, v in self.oracle.values.items() if key.kind == "gradient" and slot.kind == "second"]
+        related = first + [c.expected] * c.dtype.is_complex
+        return max((rms(values, tuple(range(values.ndim))).sum().item() for values in related), default=0)
 
     def _recording_differs(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> bool:
         """Some operators check for a dispatch mode. A plain float64 run then sides with the subject."""
@@ -303,7 +324,8 @@ def _swamped(c: _Comparison, allowed: torch.Tensor) -> bool:
     return (_resolution(c, allowed, 0.1) or 0) >= 1
 
 
-def _deviation(c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> Deviation | None:
+def _deviation(c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor, scale: float = 0) -> Deviation | None:
+    """`scale` is a size beside which an error may be small, whatever the sizes of the elements."""
     if not wrong.any():
         return None
     excess = (c.error / allowed.clamp(min=1e-300)).masked_fill(~wrong, -1)
@@ -311,20 +333,13 @@ def _deviation(c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> De
     small = False
     if inexact(c.dtype):
         size = c.expected.abs().nan_to_num(0, 0, 0)
-        small = bool((c.error <= _SMALL * torch.maximum(size, size.median()))[wrong].all())
+        small = bool((c.error <= _SMALL * torch.maximum(size, size.median()).clamp(min=scale))[wrong].all())
     eager = None if c.eager is None else c.eager[index].item()
     got, expected = c.got[index].item(), c.expected[index].item()
     if inexact(c.dtype) and not _holds(c.dtype, expected):
         expected = c.expected[index].to(c.dtype).item()
-    worst = index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager
-    return Deviations(*worst, (c.got, c.expected, c.error, allowed, wrong))
-
-
-@dataclass(frozen=True, eq=False)
-class Deviations(Deviation):
-    """With every element, for a plot: got, expected, error, allowed error, and whether it is wrong."""
-
-    elements: tuple[torch.Tensor, ...] = ()
+    worst = index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager, c.dtype
+    return Deviation(*worst, elements=(c.got, c.expected, c.error, allowed, wrong))
 
 
 def _holds(dtype: torch.dtype, value: complex) -> bool:

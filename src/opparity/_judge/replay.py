@@ -19,10 +19,6 @@ from opparity._judge.tape import Node, Recorder, Ref, Tape, result_tensors
 Arguments = dict[str, Any]
 Results = list[Any]
 Inspect = Callable[[Node, Arguments], Arguments]
-_FACTORS_FOLLOW_LAYOUT = ("_linalg_det", "_linalg_slogdet", "_linalg_solve_ex")
-"""These factorise the transpose of a contiguous matrix, and the recorded backward pass relies on which it was."""
-_CANCEL_INSIDE = ("_ctc_loss_backward", "affine_grid_generator_backward")
-"""Differences of terms as large as the incoming gradient, with no decomposition to show it."""
 _HALF_SUBNORMAL = 2.0**-25
 
 
@@ -79,13 +75,23 @@ class Replay:
         if style.in_order and meaning.scattering:
             # The same row may be added over and over, so each step can round the same way.
             results[0] = results[0] * (1 + meaning.depth * unit(torch.float32) / 16)
-        if meaning.name in _CANCEL_INSIDE:
-            incoming = next(iter(arguments.values()))
-            scale = rms(incoming, tuple(range(incoming.ndim))).sum() * math.sqrt(meaning.depth)
-            results[0] = self._noise.absolute(results[0], scale * unit(accumulator(self._working(node))))
+        if meaning.cancels:
+            results = self._with_cancellation(node, arguments, results)
         if style.inside:
             results = self._add_inner_error(node, arguments, results)
         return self._round_results(node, results)
+
+    def _with_cancellation(self, node: Node, arguments: Arguments, results: Results) -> Results:
+        """The gradient of a grid is a difference of the sampled values, and any other of the incoming gradient."""
+        incoming, *others = leaves(arguments, torch.Tensor)
+        sampled = "grid" in arguments
+        size = math.prod(rms(t, tuple(range(t.ndim))).sum().item() for t in (incoming, *others[:sampled]))
+        working = self._working(node) if sampled else accumulator(self._working(node))
+        amount = size * math.sqrt(node.semantics.depth) * unit(working)
+        return [
+            self._noise.absolute(values, amount) if place == sampled and values is not None else values
+            for place, values in enumerate(results)
+        ]
 
     def _operands(self, node: Node, arguments: Arguments) -> Arguments:
         """A pointwise operator converts its operands to one dtype, and integers can lose digits there."""
@@ -131,8 +137,7 @@ class Replay:
         def jitter(name: str, values: torch.Tensor) -> torch.Tensor:
             if self._style.limited:
                 values = limit(values, accumulator(dtype))
-            if "polynomial" in meaning.name:
-                # The degree is exact, and the recurrence adds terms of size 1 however small x is.
+            if meaning.recurrence:
                 return values if name == "n" else self._noise.absolute(values, 4 * amount * (1 + values.abs()))
             values = self._noise.relative(values, amount)
             if meaning.dense and inexact(values.dtype):
@@ -159,12 +164,14 @@ class Replay:
             amount = math.hypot(*self._units(node, dtype), 3 * unit(accumulator(dtype)) * meaning.approximate)
             values = self._noise.relative(values, amount)
             if meaning.dense:
-                values = self._noise.absolute(values, 2 * amount * rms(values, _dense_axes(node)))
+                size = rms(values, _dense_axes(node)).clamp(min=meaning.least_size)
+                values = self._noise.absolute(values, 2 * amount * size)
             if meaning.resampling:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
-                spatial = tuple(range(2, values.ndim))
-                values = self._noise.absolute(values, 2 * unit(accumulator(dtype)) * length * rms(values, spatial))
+                # The weights of a grid's samples are worked out in the grid's dtype.
+                shift = 2 * unit(accumulator(dtype)) * length + 2 * unit(dtype) * ("grid" in node.arguments)
+                values = self._noise.absolute(values, shift * rms(values, tuple(range(2, values.ndim))))
             return self._noise.absolute(values, _HALF_SUBNORMAL * (values != 0)) if dtype == torch.float16 else values
 
         pairs = zip(node.results, results, strict=True)
@@ -234,7 +241,7 @@ def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None
         key: substitute(v, torch.Tensor, copy if key in node.written else prepare) for key, v in arguments.items()
     }
     arguments = substitute(arguments, torch.device, lambda _: torch.device("cpu"))
-    if node.semantics.name in _FACTORS_FOLLOW_LAYOUT and not _is_contiguous(node.arguments["A"]):
+    if node.semantics.transposes and not _is_contiguous(node.arguments["A"]):
         arguments["A"] = arguments["A"].mT.contiguous().mT
     names = list(arguments)
     keywords = {name: arguments[name] for name in names[node.positional :]}
@@ -265,7 +272,7 @@ def _widened(node: Node, arguments: Arguments) -> Arguments:
 
 def _expand(node: Node, arguments: Arguments) -> _Expansion | None:
     decomposition = private.decomposition(node.op)
-    if node.written and (pure := private.functional_form(node.op)) is not None:
+    if node.written and (pure := private.functional_form(node.op)) not in (None, node.op):
         # In-place and out= forms round as the function does, and few have a decomposition of their own.
         outs = {parameter.name for parameter in private.parameters(node.op) if parameter.is_out}
         arguments = {name: value for name, value in arguments.items() if name not in outs}

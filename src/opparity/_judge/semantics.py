@@ -35,16 +35,18 @@ _EXACT = _names(r"""
 _CASTS = _names("_to_copy copy to convert_element_type")
 _NARROW = _names(r"nextafter frexp fractional_max_pool\dd _?histogram.*")
 _UNORDERED = _names("sort topk kthvalue (nan)?median mode")
-_EXTREMES = _names(r".*(max|min)(?!_backward).* sort topk kthvalue (nan)?median mode")
+_EXTREMES = _names(r".*(max|min)(?!_backward).* clamp sort topk kthvalue (nan)?median mode")
 _ARITHMETIC = _names("add r?sub mul div true_divide floor_divide reciprocal sqrt addcmul addcdiv lerp .*_backward")
 _MATMUL = _names(r".*mm(_.*)? .*mv v?dot .*linear matmul .*attention.* _cdist_forward _euclidean_dist")
 _CONVOLUTION = _names(r".*convolution.* .*conv(_transpose)?\dd.* conv_tbc")
-_DENSE = _names(r"_?fft.* _?linalg_(?!vector_norm|cross).* .*cholesky.* triangular_solve lu_.* geqrf ormqr svd")
+_DENSE = _names(r"_?fft.* _?linalg_(?!vector_norm|cross).* .*cholesky.* triangular_solve lu_.* geqrf ormqr svd histc")
+_CANCELLING = _names(r"_ctc_loss_backward affine_grid_generator_backward grid_sampler_\dd_backward")
+_TRANSPOSING = _names("_linalg_det _linalg_slogdet _linalg_solve_ex")
 _SEQUENTIAL = _names(r".*attention.* .*ctc_loss.* .*rnn.* .*lstm.* .*gru.* _?[cp]dist.* multi.*margin_loss.*")
 _RESAMPLING = _names(r"_?upsample_(?!nearest).* .*grid_sampler.* affine_grid.*")
 _SCATTERING = _names(r"""
     index_add index_reduce scatter(_add|_reduce)? (_unsafe_|_)?index_put(_impl)? put bincount .*embedding.*backward
-    _embedding_bag.* .*max_pool.*backward
+    _embedding_bag.* .*max_pool.*backward .*_accumulate
 """)
 _SUMMING = _names(r"(nan)?sum mean cumsum trace .*avg_pool.* col2im")
 
@@ -63,11 +65,19 @@ class Semantics:
     unordered: bool
     """May return any of several tied positions."""
     selects: bool
-    """Picks among the elements of a tensor, so that a tie is a kink."""
+    """Picks among the elements of its tensors, so that a tie is a kink."""
     kind: str
     """`matmul`, `convolution`, `rnn` or empty: what lower precision can be granted to."""
     dense: bool
     """Is accurate relative to a whole row or matrix, and not element by element."""
+    least_size: float
+    """What a dense operator's terms amount to even where its results are all near zero."""
+    cancels: bool
+    """Takes differences of terms as large as its arguments, with no decomposition to show it."""
+    recurrence: bool
+    """Is a polynomial of exact degree `n`, whose recurrence adds terms of size 1 however small its argument is."""
+    transposes: bool
+    """Factorises the transpose of a contiguous matrix, and its recorded backward pass relies on which it was."""
     resampling: bool
     scattering: bool
     """Adds into its output, so the output's dtype is the accumulator."""
@@ -109,9 +119,13 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
         pointwise=pointwise,
         approximate=pointwise and not (exact or cast or _ARITHMETIC.fullmatch(name)),
         unordered=bool(_UNORDERED.fullmatch(name)) and not arguments.get("stable"),
-        selects=exact and bool(_EXTREMES.fullmatch(name)) and len(inputs) == 1,
+        selects=exact and bool(_EXTREMES.fullmatch(name)) and (len(inputs) == 1 or pointwise),
         kind=kind,
         dense=dense,
+        least_size=float(name.endswith("_window")),
+        cancels=bool(_CANCELLING.fullmatch(name)),
+        recurrence="polynomial" in name,
+        transposes=bool(_TRANSPOSING.fullmatch(name)),
         resampling=resampling,
         scattering=scattering,
         summing=bool(kind in ("matmul", "convolution") or scattering or _SUMMING.fullmatch(name))

@@ -51,8 +51,10 @@ class Terminal:
                 self._progress.update(self._bar, advance=drawn, description=name)
             case events.Explaining(name):
                 self._progress.update(self._bar, description=f"shrinking failures of {name}")
-            case events.Finished(name, counts, findings):
+            case events.Finished(name, counts, findings, shared):
                 self._print(_counted(name, counts))
+                for finding in shared:
+                    self._print(Text(printable(f"  fails as {finding.op} does [{finding.id}]"), "dim"))
                 for finding in findings:
                     self._print(_styled(finding))
 

@@ -48,6 +48,11 @@ class Ledger:
         """Whether the cause has a finding: from any subject, or from one that comes `before` this one."""
         return key in self._holders and (before is None or self._holders[key] < self._positions[before])
 
+    def finding(self, key: str) -> Finding:
+        """That of the first subject, so far, to run into the cause."""
+        claims = list(self.tallies.values())[self._holders[key]].claims
+        return next(claim.finding for claim in claims if claim.key == key and claim.finding)
+
     def result(self, settings: Settings, notes: Iterable[str], elsewhere: Sequence[str] = ()) -> Result:
         """`elsewhere` are the subjects of other shards."""
         claims = [claim for tally in self.tallies.values() for claim in tally.claims]
@@ -55,8 +60,10 @@ class Ledger:
         for claim in claims:
             if claim.finding and claim.key not in findings:
                 findings[claim.key] = replace(claim.finding, cases=0)
-        for claim in claims:
-            finding = findings[claim.key]
-            severity = max(finding.severity, claim.severity, key=rank)
-            findings[claim.key] = replace(finding, cases=finding.cases + claim.cases, severity=severity)
+        for name, tally in self.tallies.items():
+            for claim in tally.claims:
+                finding = findings[claim.key]
+                severity = max(finding.severity, claim.severity, key=rank)
+                also = finding.also + (name,) * (name not in (finding.op, *finding.also))
+                findings[claim.key] = replace(finding, cases=finding.cases + claim.cases, severity=severity, also=also)
         return result_of(self.tallies, list(findings.values()), settings, notes, elsewhere)

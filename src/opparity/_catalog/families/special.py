@@ -76,7 +76,7 @@ def polygamma(d: Draw) -> Arguments:
 @op("mvlgamma special.multigammaln", numpy=scipy("multigammaln"))
 def mvlgamma(d: Draw) -> Arguments:
     dimension = d.pick(1, 2, 3, 5)
-    return call(d.tensor(d.shape(), at_least((dimension - 1) / 2)), dimension)
+    return call(d.tensor(d.shape(), at_least((dimension - 1) / 2, strict=True)), dimension)
 
 
 def _polynomial(name: str, x: Domain, reference: Callable[..., Any]) -> None:

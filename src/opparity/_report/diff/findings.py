@@ -52,7 +52,7 @@ def changes(a: Survey, b: Survey) -> Iterator[Change]:
             if new := next((new for new in right if same(old, new)), None):
                 left.remove(old)
                 right.remove(new)
-                yield _kept(old, new, _spread(old, new, a, b))
+                yield _kept(old, new, a, b)
     yield from (_arrived(new, a, b) for new in right)
     yield from (_gone(old, a, b) for old in left)
 
@@ -94,11 +94,21 @@ def _spread(old: Finding, new: Finding, a: Survey, b: Survey) -> list[str]:
     return list(dict.fromkeys(spread))
 
 
-def _kept(old: Finding, new: Finding, spread: Sequence[str]) -> Change:
+def _joined(new: Finding, a: Survey, b: Survey) -> list[str]:
+    """The operators that share this finding in B, and had none in A."""
+    rows = {name: a.rows[name] for name in _subjects(new, b) if name in a.rows}
+    return [name for name, row in rows.items() if row.finished and row.counts[Status.PASS] and not row.findings]
+
+
+def _kept(old: Finding, new: Finding, a: Survey, b: Survey) -> Change:
+    joined, spread = _joined(new, a, b), _spread(old, new, a, b)
     remarks = [f"was {old.severity}"] * (old.severity is not new.severity)
     remarks += [f"was {old.id}, {old.trigger}"] * (old.trigger != new.trigger)
     remarks += [f"the operator now fails in {', '.join(spread)}, which passed in A"] * bool(spread)
-    worse = rank(new.severity) > rank(old.severity)
+    remarks += [f"it now shows in {', '.join(joined)}, which passed in A"] * bool(joined)
+    # With other cases, it may have been there all along.
+    wider = bool(joined or spread) and same_cases(b, a) and b.counts(new)
+    worse = rank(new.severity) > rank(old.severity) or wider
     return Change(Fate.WORSE if worse else Fate.UNCHANGED, old, new, "; ".join(remarks), worse)
 
 

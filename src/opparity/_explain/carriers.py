@@ -1,0 +1,48 @@
+"""Takes the operator itself away. A target that cannot even hand a value back fails whatever is called on it."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from opparity._cases.case import HUGE, Case, Tensor, dtype_name
+from opparity._cases.values import values_of, with_values
+from opparity._checks.outcome import Failure
+from opparity._explain.lab import Evaluate
+
+CARRIERS = ("neg", "flip")
+"""Both must fail, so that a fault in one of them is not taken for the target's."""
+_LENGTH = 32
+"""All probes of a dtype have one signature, so they cost one graph."""
+_SYMPTOMS = ("output value", "input value", "dtype")
+
+
+def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate]) -> dict[str, list[Failure]]:
+    """By dtype, the failures with an input or a result that the target spoils in the simplest calls."""
+    probes = [(failure, tensor) for failure in failures for tensor in _probes(failure)]
+    for name in CARRIERS:
+        cases = [Case(name, (tensor, *[(0,)] * (name == "flip"))) for _, tensor in probes]
+        outcomes = evaluator(name)(cases) if cases else []
+        probes = [probe for probe, outcome in zip(probes, outcomes, strict=True) if outcome.failure]
+    groups: dict[str, list[Failure]] = {}
+    for failure, tensor in {id(failure): (failure, tensor) for failure, tensor in reversed(probes)}.values():
+        groups.setdefault(dtype_name(tensor.dtype), []).insert(0, failure)
+    return dict(sorted(groups.items()))
+
+
+def _probes(failure: Failure) -> Iterator[Tensor]:
+    """For each dtype, the largest values in the call, and the one that should have come back."""
+    if failure.mismatch.symptom not in _SYMPTOMS:
+        return
+    pools: dict[torch.dtype, list[torch.Tensor]] = {}
+    if failure.mismatch.expected:
+        name, text = failure.mismatch.expected
+        dtype = getattr(torch, name)
+        number = float(text) if dtype.is_floating_point else int(text)
+        pools[dtype] = [torch.tensor([number], dtype=dtype)]
+    for spec in failure.ran.tensors.values():
+        if 0 < spec.numel <= HUGE and spec.dtype != torch.bool:
+            values = values_of(spec).flatten()
+            size = values.to(torch.complex128).abs()
+            pools.setdefault(spec.dtype, []).append(values[size.topk(min(_LENGTH // 4, len(size))).indices])
+    for dtype, pool in pools.items():
+        yield with_values(Tensor((_LENGTH,), dtype), torch.cat(pool).repeat(_LENGTH)[:_LENGTH])
