@@ -14,15 +14,9 @@ from opparity._core.settings import settings_from
 from opparity._engine import sources
 from opparity._engine.lanes import LocalLane
 from opparity._goldens import folder, schema
-from opparity._goldens.lanes import Job
 
 FROZEN = Path(__file__).parent / "goldens_v1"
 SUBJECT = Path(__file__).parent / "golden_subject.py"
-
-
-class Here(LocalLane):
-    def evaluate(self, request):
-        return request.perform(self._bench, None) if isinstance(request, Job) else super().evaluate(request)
 
 
 class Replayed(NamedTuple):
@@ -37,12 +31,12 @@ def _request(subjects, impl=None, checks=None, dtypes=None, cases=None, **keywor
 
 
 def record(path, *subjects, **settings):
-    with mock.patch.object(golden_runs, "JobLane", Here):
+    with mock.patch.object(golden_runs, "WorkerLane", LocalLane):
         return golden_runs.record(_request(subjects, **settings), path, 1, io.StringIO())
 
 
 def replay(path, *subjects, **settings):
-    with mock.patch.object(golden_runs, "JobLane", Here):
+    with mock.patch.object(golden_runs, "WorkerLane", LocalLane):
         return Replayed(*golden_runs.replay(_request(subjects, **settings), path, 1, None, lambda event: None))
 
 

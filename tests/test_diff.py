@@ -95,9 +95,11 @@ def test_what_was_not_looked_at_is_not_fixed(diff, b, settings, status, remark):
     assert (code, fates(shown), shown["unverified"][0]["remark"]) == (status, ["unverified"], remark)
 
 
-def test_a_fault_that_spreads_says_so(diff):
-    _, shown = diff([*failing(BUG), cell(dtype="float16")], [*failing(BUG), cell("fail", dtype="float16")])
-    assert shown["unchanged"][0]["remark"] == "the operator now fails in float16, which passed in A"
+@pytest.mark.parametrize(("settings", "status", "fate"), [({}, 1, "worse"), ({"seed": 1}, 0, "unchanged")])
+def test_a_fault_that_spreads_is_a_regression_on_the_same_cases(diff, settings, status, fate):
+    a, b = [*failing(BUG), cell(dtype="float16")], [*failing(BUG), cell("fail", dtype="float16")]
+    code, shown = diff(a, b, **settings)
+    assert (code, shown[fate][0]["remark"]) == (status, "the operator now fails in float16, which passed in A")
 
 
 def test_support_that_is_lost_and_gained(diff):

@@ -275,3 +275,41 @@ def test_constants_that_pytorch_makes_in_cpp_do_not_weaken_the_judge(name):
     result = opparity.check_op(name, dtypes=["float32"], checks=["gradient"], cases=24)
     assert result.ok, result
     assert not any("outside PyTorch's dispatcher" in note for note in result.notes)
+
+
+def _eager(op, *inputs, **kwargs):
+    return opparity.check(op, *inputs, kwargs=kwargs)
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        lambda: _eager(lambda: torch.blackman_window(2, periodic=False)),
+        lambda: _eager(nn.BatchNorm1d(1), torch.tensor([[31000.3], [31001.1]])),
+        lambda: _eager(torch.clamp, *(torch.zeros(1, requires_grad=True) for _ in range(3))),
+        lambda: _eager(
+            torch.addbmm, *(torch.tensor(v).half() for v in ([[0.0]], [[[4.0]], [[-3.0]]], [[[2e4]], [[2e4]]]))
+        ),
+        lambda: _eager(
+            F.grid_sample,
+            torch.ones(1, 1, 1, 1),
+            torch.tensor([[[[0.3, -0.7]]]], requires_grad=True),
+            mode="bicubic",
+            padding_mode="border",
+            align_corners=False,
+        ),
+    ],
+    ids=["window near zero", "batch norm's shift", "triple tie", "partial sum in half", "flat image's slope"],
+)
+def test_eager_is_not_blamed_for_rounding_or_convention(subject):
+    assert not subject().findings
+
+
+def test_an_error_that_only_overflow_explains_says_so():
+    def norm(x):
+        return torch.linalg.vector_norm(x, dim=-1)
+
+    (finding,) = forward(lambda x: (x * x).sum(-1).sqrt(), norm, torch.tensor([[3e25]])).findings
+    assert finding.message.endswith("an intermediate leaves the range")
+    (finding,) = forward(lambda x: x + 1, torch.abs, torch.tensor([3.0])).findings
+    assert "range" not in finding.message

@@ -257,8 +257,9 @@ def test_failures_past_the_sample_are_still_counted(tmp_path, monkeypatch):
     assert len(batch["failures"]["rows"]) < 30 < result.counts["fail"] == sum(f.cases for f in result.findings)
 
 
-def test_a_worn_worker_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "MOST_GROWTH", 0)
+@pytest.mark.parametrize("limit", ["MOST_GROWTH", "MOST_GRAPHS"])
+def test_a_worn_worker_is_replaced(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(process, limit, 0)
     source = "def exp(x):\n    (HERE / f'{os.getpid()}.pid').touch()\n    return x.exp()\n"
     assert run(Request(settings=SETTINGS, entries=kernels(tmp_path, source, "exp"))).ok
     assert len(list(tmp_path.glob("*.pid"))) == 2

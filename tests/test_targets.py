@@ -220,3 +220,14 @@ def test_the_documented_target_works_through_an_entry_point(tmp_path, monkeypatc
     assert finding.repro_confirmed
     with pytest.raises(opparity.UsageError, match="not a subclass"):
         registry.target_class("plain")
+
+
+@needs("onnxruntime")
+@pytest.mark.parametrize("level", ["all", "none"])
+def test_onnx_options_reach_the_export_and_the_session(level, unconfirmed):
+    options = {"opset": 18, "optimization": level}
+    x = torch.tensor([[1.0, float("nan")]])
+    result = opparity.check(lambda x: x.amin(1), x, target="onnxruntime", target_options=options)
+    script = result.findings[0].repro.read_text()
+    assert "opset_version=18" in script and ("ORT_DISABLE_ALL" in script) == (level == "none")
+    assert "def walk" not in script

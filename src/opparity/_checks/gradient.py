@@ -12,7 +12,7 @@ from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
 from opparity._judge.differences import Differences
 from opparity._judge.observation import Observation, Slot
-from opparity._judge.precision import wide
+from opparity._judge.precision import inexact, wide
 
 DETACHED = "no gradient"
 
@@ -91,7 +91,11 @@ def _by_differences(trial: Trial, slots: list[Slot]) -> Mismatch | None:
         }
         shared = spec.storage is not None or overlaps(spec.shape, spec.geometry.strides)
         # In a user's function, a `detach` makes the second derivative differ from the slope of the first.
-        if shared or (slot.kind == "second" and op is None) or not {slot, *weights} <= oracle.values.keys():
+        # And a gradient at a kink, which is mostly at 0, is a convention that need not have a slope.
+        conventional = op is None or any(
+            (values == 0).any() for values in trial.reference.values.values() if inexact(values.dtype)
+        )
+        if shared or (slot.kind == "second" and conventional) or not {slot, *weights} <= oracle.values.keys():
             continue
         # The factors of a matrix have no derivative where its eigenvalues meet, even if their product has.
         if not all(oracle.values[key].isfinite().all() for key in (*weights, *[slot] * oracle.audit.poles)):

@@ -7,7 +7,7 @@ from opparity._checks.outcome import Mismatch
 from opparity._checks.proofs import value_mismatch
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
-from opparity._judge.judge import Deviation
+from opparity._judge.comparison import Deviation
 from opparity._judge.observation import Slot, identical
 
 _CHUNK = 2**22

@@ -11,7 +11,7 @@ from opparity._checks.outcome import DROPS_NAN, GIVES_NAN, OUT_OF_RANGE, SINGLE_
 from opparity._checks.sampling import sample_of
 from opparity._core.evidence import Sample
 from opparity._core.vocabulary import Check
-from opparity._judge.judge import Deviation
+from opparity._judge.comparison import Deviation
 from opparity._judge.observation import Slot
 
 _REMARKS = {OUT_OF_RANGE: "; an intermediate leaves the range", SINGLE_PRECISION: "; only as precise as float32"}

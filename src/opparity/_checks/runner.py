@@ -14,14 +14,15 @@ import torch
 
 from opparity._cases.case import Case
 from opparity._cases.layouts import overlaps
-from opparity._cases.material import Inputs, Material
+from opparity._cases.material import Material
 from opparity._checks import errors
 from opparity._checks.assess import assess, digest, failed
 from opparity._checks.calls import Call
+from opparity._checks.graph import Graph
 from opparity._checks.outcome import Outcome
-from opparity._checks.reference import Reference, Rejected, Way, run_reference, stage
-from opparity._checks.runs import Run, execute
-from opparity._checks.subject import Subject, state_of
+from opparity._checks.reference import Reference, Rejected, run_reference
+from opparity._checks.runs import Run
+from opparity._checks.subject import Subject
 from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._core.settings import Settings
@@ -29,7 +30,7 @@ from opparity._core.vocabulary import Check, Status
 from opparity._judge.observation import Slot, as_tensor, identical
 from opparity._judge.oracles import engines_off
 from opparity._judge.precision import grants
-from opparity._targets.base import Batch, Died, Refused, Target, Unsupported
+from opparity._targets.base import Died, Refused, Target, Unsupported
 from opparity._targets.eager import Eager
 
 Phase = Literal["reference", "compile", "subject", "judge"]
@@ -40,7 +41,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass
-class _Pending:
+class Pending:
     """A case that the reference has run and the target has not."""
 
     position: int
@@ -54,57 +55,11 @@ class _Pending:
         return self.subject.function, case.signature, tuple(tensor.values for tensor in case.state.values())
 
 
-class _Graph:
-    """A batch that the target has prepared, which can be run on any values of the same signatures."""
-
-    def __init__(self, target: Target, members: Sequence[tuple[Subject, Case, Material]]) -> None:
-        way = Way(device=target.device)
-        self._first = [stage(subject, subject.function, case, material, way) for subject, case, material in members]
-        self._unused = True
-        self._subject = members[0][0]
-        if type(target) is Eager:
-            self._forward: Callable[..., Sequence[Any]] = lambda *tensors: [self._first[0].call.forward(*tensors)]
-        else:
-            # Exporters run the example, which may change it.
-            examples = [
-                Run(r.case, m[2].fresh(r.device), r.call, r.device).arguments
-                for r, m in zip(self._first, members, strict=True)
-            ]
-            self._forward = target.prepare(Batch([run.call for run in self._first], examples, [m[1] for m in members]))
-            self._unused = False
-
-    def run(
-        self, materials: Sequence[Material], cotangents: Sequence[dict[Slot, torch.Tensor]], seed: int
-    ) -> list[Run]:
-        runs = self._first if self._unused else [_renewed(r, m) for r, m in zip(self._first, materials, strict=True)]
-        self._unused = False
-        for run, weights in zip(runs, cotangents, strict=True):
-            run.cotangents = weights
-        try:
-            execute(runs, self._forward, seed)
-        finally:
-            self._subject.restore()
-        return runs
-
-
-def _renewed(first: Run, material: Material) -> Run:
-    """Fresh arguments for the same call. A module keeps its tensors, which get their values back."""
-    inputs = material.fresh(first.device)
-    if first.call.owner is not None:
-        for name, tensor in state_of(first.call.owner).items():
-            if (key := f"self.{name}") in inputs.tensors:
-                if not overlaps(tensor.shape, tensor.stride()) and tensor.shape == inputs.tensors[key].shape:
-                    tensor.detach().copy_(inputs.tensors[key].detach())
-                tensor.grad = None
-                inputs.tensors[key] = tensor
-    return Run(first.case, Inputs(inputs.tensors, inputs.buffers), first.call, first.device)
-
-
 class Runner:
     def __init__(self, target: Target, settings: Settings) -> None:
         self._target, self._settings = target, settings
         self._grants, self.notes = grants(settings.precision, settings.device)
-        self._graphs: OrderedDict[tuple[Any, ...], _Graph] = OrderedDict()
+        self._graphs: OrderedDict[tuple[Any, ...], Graph] = OrderedDict()
         self._watch: Watch = lambda phase, positions: None
 
     def is_plain_eager(self, subject: Subject) -> bool:
@@ -115,7 +70,7 @@ class Runner:
     ) -> list[Outcome]:
         self._watch = watch or self._watch
         outcomes: dict[int, Outcome] = {}
-        groups: dict[tuple[Any, ...], list[_Pending]] = defaultdict(list)
+        groups: dict[tuple[Any, ...], list[Pending]] = defaultdict(list)
         with self._surroundings():
             for position, case in enumerate(cases):
                 started = _or_error(functools.partial(self._start, subject, case, position, checks))
@@ -143,8 +98,8 @@ class Runner:
         ):
             yield
 
-    def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | _Pending:
-        if reason := _out_of_scope(subject, case):
+    def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | Pending:
+        if reason := out_of_scope(subject, case):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
         fatal = subject.op is not None and subject.op.fatal is not None and subject.op.fatal(case)
         if fatal and not (self.is_plain_eager(subject) and self._target.timeout is not None):
@@ -158,11 +113,11 @@ class Runner:
             return Outcome(None, reason="the reference accepts it")
         if _writes_to_overlap(reference):
             return Outcome(None, reason="it writes to elements that overlap")
-        if reference.case is not case and (reason := _out_of_scope(subject, reference.case)):
+        if reference.case is not case and (reason := out_of_scope(subject, reference.case)):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
         if case.backward is not None and subject.user_reference and not reference.differentiable:
             return self._start(subject.against_itself(), case, position, checks)
-        return _Pending(position, case, subject, reference)
+        return Pending(position, case, subject, reference)
 
     def _rejected(self, subject: Subject, case: Case, position: int, rejection: BaseException) -> Outcome:
         if case.invalid is None or not errors.is_refusal(case, rejection):
@@ -170,16 +125,16 @@ class Runner:
         self._watch("compile", [position])
         try:
             material = Material.of(case)
-            _Graph(self._target, [(subject, case, material)]).run([material], [{}], case.seed)
+            Graph(self._target, [(subject, case, material)]).run([material], [{}], case.seed)
         except Exception as error:
             other = not isinstance(error, type(rejection) | Unsupported)
             notes = ("some invalid calls raise another type of exception than in the reference",) * other
             return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes)
         return failed(errors.accepted(case, rejection), case)
 
-    def _batches(self, groups: list[list[_Pending]]) -> Iterator[list[list[_Pending]]]:
+    def _batches(self, groups: list[list[Pending]]) -> Iterator[list[list[Pending]]]:
         """Inference and training graphs are compiled differently, and random calls need the stream to themselves."""
-        kinds: dict[Any, list[list[_Pending]]] = defaultdict(list)
+        kinds: dict[Any, list[list[Pending]]] = defaultdict(list)
         for number, group in enumerate(groups):
             reference = group[0].reference
             alone = reference.random or group[0].graph_key in self._graphs
@@ -191,10 +146,10 @@ class Runner:
         for members in kinds.values():
             yield from (members[start : start + size] for start in range(0, len(members), size))
 
-    def _run_batch(self, groups: list[list[_Pending]], checks: frozenset[Check]) -> dict[int, Outcome]:
+    def _run_batch(self, groups: list[list[Pending]], checks: frozenset[Check]) -> dict[int, Outcome]:
         """Each round runs the graph on the next case of every group."""
         outcomes: dict[int, Outcome] = {}
-        graph: _Graph | None = None
+        graph: Graph | None = None
         for turn in range(max(map(len, groups))):
             members = [group[min(turn, len(group) - 1)] for group in groups]
             due = [member.position not in outcomes for member in members]
@@ -225,12 +180,12 @@ class Runner:
                     )
         return outcomes
 
-    def _graph(self, members: Sequence[_Pending]) -> _Graph:
+    def _graph(self, members: Sequence[Pending]) -> Graph:
         """Single graphs are kept for a while, since shrinking tries many values on one signature."""
         key = members[0].graph_key if len(members) == 1 and type(self._target) is not Eager else None
         if key is not None and key in self._graphs:
             return self._graphs[key]
-        graph = _Graph(self._target, [(m.subject, m.reference.case, m.reference.material) for m in members])
+        graph = Graph(self._target, [(m.subject, m.reference.case, m.reference.material) for m in members])
         if key is not None:
             self._graphs[key] = graph
             if len(self._graphs) > _GRAPHS_KEPT:
@@ -239,8 +194,8 @@ class Runner:
 
     def _run_graph(
         self,
-        graph: _Graph,
-        members: Sequence[_Pending],
+        graph: Graph,
+        members: Sequence[Pending],
         seed: int | None = None,
         swap: dict[int, Material] | None = None,
     ) -> list[Run]:
@@ -250,7 +205,7 @@ class Runner:
         return graph.run(materials, cotangents, references[0].case.seed if seed is None else seed)
 
     def _assess(
-        self, graph: _Graph | None, members: Sequence[_Pending], index: int, run: Run, checks: frozenset[Check]
+        self, graph: Graph | None, members: Sequence[Pending], index: int, run: Run, checks: frozenset[Check]
     ) -> Outcome:
         member = members[index]
 
@@ -265,7 +220,7 @@ class Runner:
         company = tuple(other.reference.case for other in members if other is not member)
         return assess(trial, member.asked, checks, company)
 
-    def _raised(self, member: _Pending, error: Exception, checks: frozenset[Check]) -> Outcome:
+    def _raised(self, member: Pending, error: Exception, checks: frozenset[Check]) -> Outcome:
         case = member.reference.case
         if isinstance(death := errors.cause_of(error), Died):
             status = Status.TIMEOUT if death.timed_out else Status.CRASH
@@ -278,7 +233,7 @@ class Runner:
         return failed(errors.raised(case, error, checks), member.asked, member.reference)
 
 
-def _parts(groups: list[list[_Pending]], error: Exception) -> list[list[list[_Pending]]]:
+def _parts(groups: list[list[Pending]], error: Exception) -> list[list[list[Pending]]]:
     """Each call that the error names by itself, or else halves."""
     culprits = error.culprits if isinstance(error, Refused) else set()
     rest = [group for place, group in enumerate(groups) if group and place not in culprits]
@@ -308,7 +263,7 @@ def _fewer_collections() -> Iterator[None]:
         gc.set_threshold(young, *older)
 
 
-def _out_of_scope(subject: Subject, case: Case) -> str | None:
+def out_of_scope(subject: Subject, case: Case) -> str | None:
     """Why the user's implementation never promised this call."""
     if case.program is not None:
         return None

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from opparity._core.evidence import Element, Sample
-from opparity._judge.judge import Deviation
+from opparity._judge.comparison import Deviation
 
 _EVENLY, _WRONG = 40, 16
 """How many are taken from the whole value, and how many more from its wrong elements."""

@@ -64,6 +64,7 @@ def check(
 ) -> None:
     """Check operators on generated inputs, or subject files on their own inputs."""
     began = clock.monotonic()
+    common = common if workload is None else common.without_known_failures()
 
     def requested(common: Common) -> Request:
         # The file's operators and time are for a sweep, and `--from` brings calls of its own.

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +31,12 @@ class Common:
     @property
     def imports(self) -> tuple[str, ...]:
         return self.file.imports(self.typed_imports)
+
+    def without_known_failures(self) -> "Common":
+        """For a model, whose faults are wanted whether they are known or not."""
+        twin = replace(self)
+        vars(twin)["file"] = replace(self.file, values={**self.file.values, "known": ()})
+        return twin
 
     def settings(self, **own: Any) -> Settings:
         """`own` are the settings for which the command has flags of its own. The file fills in those that are None."""

@@ -17,12 +17,12 @@ from opparity._core.vocabulary import Status
 from opparity._engine import plan
 from opparity._engine.bench import Bench
 from opparity._engine.findings import ReproFolder
+from opparity._engine.isolation import WorkerLane
 from opparity._engine.journal import Shared
 from opparity._engine.lanes import Lane
 from opparity._goldens import record as recording
 from opparity._goldens import replay as replaying
 from opparity._goldens.folder import Damaged, Recording
-from opparity._goldens.lanes import JobLane
 from opparity._goldens.selection import Selection, select
 from opparity._judge.precision import Grants, grants
 from opparity._report.json import VERSION
@@ -61,7 +61,7 @@ def replay(
     bench = Bench(request.settings, request.imports, request.timeout)
     selection = select(path, sweep.sources_of(request) if request.subjects else [])
     sources = [entry.source for entry in selection.entries]
-    header = sweep._header(request, sources, sweep._files(sources, request.imports) if store else {}, bench)
+    header = sweep.header_of(request, sources, sweep.files_of(sources, request.imports) if store else {}, bench)
     notes = (*_notes(selection, request), *header.notes)
     if store:
         # With the goldens among its files, `check --resume` cannot take the run for one of its own.
@@ -75,8 +75,8 @@ def replay(
 @contextlib.contextmanager
 def _lanes(bench: Bench, jobs: int | None, tasks: int) -> Iterator[list[Lane]]:
     with contextlib.ExitStack() as stack:
-        count = min(jobs or sweep._cores(), tasks)
-        yield [stack.enter_context(contextlib.closing(JobLane(bench))) for _ in range(count)]
+        count = min(jobs or sweep.usable_cores(), tasks)
+        yield [stack.enter_context(contextlib.closing(WorkerLane(bench))) for _ in range(count)]
 
 
 def _notes(selection: Selection, request: Request) -> Iterator[str]:

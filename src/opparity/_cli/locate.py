@@ -36,7 +36,7 @@ def locate(
     common: Common,
 ) -> None:
     """Find the operators, modules and lines that make a model's results wrong."""
-    settings = common.settings(shrink=shrink)
+    settings = common.without_known_failures().settings(shrink=shrink)
     path, limit = options.existing_file(file), options.seconds(timeout, "--timeout")
     out = _folder(out)
 
@@ -104,7 +104,7 @@ def _report(
         from opparity._report.terminal import Terminal
 
         bench, chart = Bench(request.settings, request.imports, request.timeout), Chart()
-        header = sweep._header(request, [Source(file=path)], {path: path.read_bytes()}, bench)
+        header = sweep.header_of(request, [Source(file=path)], {path: path.read_bytes()}, bench)
         with contextlib.closing(WorkerLane(bench)) as lane:
             result = work(bench, lane, chart if out else None)
         errors = Console(stderr=True)

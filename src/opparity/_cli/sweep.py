@@ -53,14 +53,14 @@ def run(request: Request, means: Means, emit: events.Subscriber) -> Result:
     sources = sources_of(request)
     if request.shard.index > len(sources):
         raise UsageError(f"Shard {request.shard} is empty: shards are split by operator, and there are {len(sources)}.")
-    files = _files(sources, request.imports) if means.store or means.scheduler else {}
+    files = files_of(sources, request.imports) if means.store or means.scheduler else {}
     if means.store:
-        means.store.begin(_header(request, sources, files, bench))
+        means.store.begin(header_of(request, sources, files, bench))
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.closing(Cluster(means.scheduler, files))) if means.scheduler else None
         lanes = [
             stack.enter_context(contextlib.closing(WorkerLane(bench, cluster.worker if cluster else LocalWorker)))
-            for _ in range(means.jobs or (cluster.slots if cluster else _cores()))
+            for _ in range(means.jobs or (cluster.slots if cluster else usable_cores()))
         ]
         began = means.began
         if request.time is not None:
@@ -97,7 +97,7 @@ def _sources(request: Request) -> list[Source]:
     return [Source(sources[0].op, options.existing_file(file), symbol)]
 
 
-def _files(sources: Sequence[Source], imports: Sequence[str]) -> dict[Path, bytes]:
+def files_of(sources: Sequence[Source], imports: Sequence[str]) -> dict[Path, bytes]:
     files = [source.file for source in sources if source.file] + [Path(name) for name in imports if is_file_name(name)]
     try:
         return parcel.pack(files, [name for name in imports if not is_file_name(name)])
@@ -105,7 +105,7 @@ def _files(sources: Sequence[Source], imports: Sequence[str]) -> dict[Path, byte
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
-def _header(request: Request, sources: Sequence[Source], files: dict[Path, bytes], bench: Bench) -> Header:
+def header_of(request: Request, sources: Sequence[Source], files: dict[Path, bytes], bench: Bench) -> Header:
     settings = replace(request.settings, origin="")
     entries = (Entry(name, s.op, s.file, s.symbol) for name, s in zip(unique_names(sources), sources, strict=True))
     versions = {"python": platform.python_version()}
@@ -123,7 +123,7 @@ def _header(request: Request, sources: Sequence[Source], files: dict[Path, bytes
 
 
 def _hardware(device: str) -> dict[str, str | int]:
-    hardware: dict[str, str | int] = {"system": platform.platform(), "cores": _cores(), "cpu": platform.machine()}
+    hardware: dict[str, str | int] = {"system": platform.platform(), "cores": usable_cores(), "cpu": platform.machine()}
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         hardware["cpu"] = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
@@ -134,7 +134,7 @@ def _hardware(device: str) -> dict[str, str | int]:
     return hardware
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """Those that the process may run on, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):

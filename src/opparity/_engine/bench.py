@@ -37,6 +37,14 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Job(Request):
+    """A request that says for itself how its cases are run."""
+
+    def perform(self, bench: "Bench", watch: Watch | None) -> list[Outcome]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class Filed(Outcome):
     """An outcome with the dtype that it is counted under."""
 
@@ -99,6 +107,8 @@ class Bench:
         return [generator.case(item) if isinstance(item, Key) else item for item in request.items]
 
     def evaluate(self, request: Request, watch: Watch | None = None) -> list[Outcome]:
+        if isinstance(request, Job):
+            return request.perform(self, watch)
         if request.scope != self._scope:
             self._scope, self.runner = request.scope, Runner(self.target, self.settings)
         cases, subject = self.cases(request), self.subject(request.source)

@@ -97,7 +97,7 @@ class Inquiry:
         """The same operators failing in the same way are one finding, whichever entry generated them."""
         failure, mismatch, trigger = cause.failure, cause.failure.mismatch, cause.trigger
         name = self.name if source is self.source else source.name
-        if source.is_catalog_op and (general := sameness.general_key(mismatch)):
+        if source.is_catalog_op and (general := sameness.general_key(failure)):
             return _hashed(*general)
         if programs.is_generated(failure.case) and trigger.key:
             # Whether a wrong write shows in an input or in an output depends on what the program returns.
@@ -108,8 +108,7 @@ class Inquiry:
             calls = self.lane.call(_calls_of, source, failure)
         except Lost:
             calls = ()
-        conditions = sameness.conditions(failure, trigger, with_keywords=not calls)
-        return _hashed(calls or name, *map(str, sameness.kind(mismatch)), *conditions)
+        return _hashed(calls or name, *sameness.manner_of(failure, trigger, with_keywords=not calls))
 
     def _explainer(self, source: Source) -> Explainer:
         bench, op, space = self.shared.bench, self.source.entry, self.plan.space

@@ -16,6 +16,7 @@ from opparity._checks.errors import declined
 from opparity._checks.gradient import DETACHED
 from opparity._checks.outcome import Outcome
 from opparity._checks.reference import Rejected, run_reference
+from opparity._core.dtypes import spelled
 from opparity._core.errors import UsageError, unknown
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check
@@ -29,8 +30,6 @@ _INVALID_SHARE = 0.1
 _CASES_IN_A_TASK = 200
 _SECONDS_A_CASE, _SECONDS_A_GRAPH = 0.02, 1
 """Generous guesses, for one case without a compiler and for one signature with one."""
-_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_ALIASES |= {"double": "float64", "fp64": "float64", "long": "int64", "int": "int32"}
 _FORWARD_ONLY = "no gradient flows through the subject, so it was checked as a forward-only kernel"
 
 
@@ -62,11 +61,10 @@ class Plan:
 
 def dtypes_named(names: Sequence[str]) -> list[torch.dtype]:
     known = {dtype_name(dtype): dtype for dtype in ALL}
-    plain = [name.strip().lower().removeprefix("torch.") for name in names]
-    for name in plain:
-        if _ALIASES.get(name, name) not in known:
+    for name in map(spelled, names):
+        if name not in known:
             raise unknown("dtype", name, known)
-    return [known[_ALIASES.get(name, name)] for name in plain]
+    return [known[spelled(name)] for name in names]
 
 
 def for_op(
@@ -74,7 +72,7 @@ def for_op(
 ) -> Plan:
     """`dtypes` are the supported ones, if they have been tried already."""
     settings, target = bench.settings, bench.target
-    checks = _checks(settings, target) - {Check(name) for name in op.limits if name in list(Check)}
+    checks = checks_for(settings, target) - {Check(name) for name in op.limits if name in list(Check)}
     dtypes = supported_dtypes(op) if dtypes is None else dtypes
     if settings.dtypes is not None:
         dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
@@ -94,7 +92,7 @@ def for_op(
         forms if checks & {Check.MUTATION, Check.LAYOUT} and Check.MUTATION in target.checks else ("function",),
         plain=bool(checks - {Check.LAYOUT, Check.GRADIENT, Check.ERRORS}),
         layouts=Check.LAYOUT in checks,
-        modes=tuple(mode for mode in _modes(checks, target) if mode not in op.limits),
+        modes=tuple(mode for mode in modes_for(checks, target) if mode not in op.limits),
         invalid=(1 if checks == {Check.ERRORS} else _INVALID_SHARE) if wants_errors else 0,
         producers=target.fuses,
         two_devices=settings.device != "cpu",
@@ -109,7 +107,7 @@ def for_op(
 
 def for_inputs(subject: Given, bench: Bench, evaluate: Evaluate) -> Plan:
     settings, target = bench.settings, bench.target
-    checks = _checks(settings, target) - {Check.ERRORS}
+    checks = checks_for(settings, target) - {Check.ERRORS}
     base, *others = target.variants(subject.case)
     (first,) = evaluate([base], frozenset({Check.FORWARD}))
     if first.status is None:
@@ -119,7 +117,7 @@ def for_inputs(subject: Given, bench: Bench, evaluate: Evaluate) -> Plan:
         cases += given.layout_variants(base)
     notes: tuple[str, ...] = ()
     # Reentrant checkpointing would fill in `.grad` on the weights that the subject closes over.
-    gradients = list(given.gradient_variants(base, [mode for mode in _modes(checks, target) if mode != "reentrant"]))
+    gradients = list(given.gradient_variants(base, [mode for mode in modes_for(checks, target) if mode != "reentrant"]))
     if Check.GRADIENT in checks and gradients:
         unasked = settings.checks is None and not any(tensor.requires_grad for tensor in base.arguments.values())
         if (
@@ -160,11 +158,11 @@ def supported_dtypes(op: Op) -> tuple[torch.dtype, ...]:
         return tuple(dtype for index, dtype in enumerate(op.dtypes) if works(index))
 
 
-def _checks(settings: Settings, target: Target) -> frozenset[Check]:
+def checks_for(settings: Settings, target: Target) -> frozenset[Check]:
     return target.checks if settings.checks is None else settings.checks & (target.checks | target.checks_by_name)
 
 
-def _modes(checks: frozenset[Check], target: Target) -> tuple[BackwardMode, ...]:
+def modes_for(checks: frozenset[Check], target: Target) -> tuple[BackwardMode, ...]:
     lacking = () if _can_checkpoint(torch.device(target.device).type) else ("checkpoint", "reentrant")
     return tuple(mode for mode in target.backward_modes if mode not in lacking) if Check.GRADIENT in checks else ()
 

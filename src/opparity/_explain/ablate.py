@@ -41,6 +41,8 @@ def trigger_of(lab: Lab, failure: Failure) -> Trigger:
     by_dtype = dict(zip(dtypes, outcomes[len(probes) :], strict=True))
     clean = {dtype for dtype, outcome in by_dtype.items() if passed(outcome)}
     failing = [dtype for dtype, outcome in by_dtype.items() if lab.same_failure(outcome)]
+    if case.placement and not any(condition.key.startswith("placed") for condition in structural):
+        structural += _sharded_at_all(lab, case)
     values = value_conditions(lab, case)
     return Trigger(
         [
@@ -84,6 +86,13 @@ def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
             Condition("x is computed in the same graph", "fused", lambda c: bool(c.producer)),
         )
     yield from _of_autograd(case)
+
+
+def _sharded_at_all(lab: Lab, case: Case) -> list[Condition]:
+    """Replicating one tensor may only trade a failure for another."""
+    text = " and ".join(f"{name} is {where}" for name, where in case.placement.items())
+    cured = passed(lab.outcomes([replace(case, placement={})])[0])
+    return [Condition(text, "placed", lambda other: bool(other.placement))] * cured
 
 
 def _of_autograd(case: Case) -> Iterator[tuple[Edit, Condition]]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from opparity._cases.values import extreme, values_of
 from opparity._checks.outcome import Failure
 from opparity._core.errors import UsageError, summary
 from opparity._core.vocabulary import Check, Severity, rank
@@ -34,14 +33,9 @@ class Cause:
 
     @property
     def severity(self) -> Severity:
-        """The worst that was met. An error that shrinking finds on ordinary values too is no edge case."""
-        worst = max((member.severity for member in self.members), key=rank)
-        if self.general:
-            return worst
-        ordinary = not any(extreme(values_of(tensor)) for tensor in self.failure.ran.arguments.values())
-        return (
-            Severity.WRONG if worst is Severity.EDGE and ordinary and self.failure.severity is Severity.WRONG else worst
-        )
+        """The worst that was met, in the search or in shrinking."""
+        shrunk = [] if self.general else [self.failure]
+        return max((failure.severity for failure in (*self.members, *shrunk)), key=rank)
 
 
 @dataclass(frozen=True)

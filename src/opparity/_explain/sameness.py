@@ -13,7 +13,7 @@ import torch
 from opparity import _torch_private as private
 from opparity._cases.case import Case, leaves
 from opparity._cases.material import Material
-from opparity._checks.outcome import SINGLE_PRECISION, Failure, Mismatch
+from opparity._checks.outcome import SINGLE_PRECISION, Failure
 from opparity._checks.reference import Way, stage
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
@@ -32,21 +32,31 @@ _FACTORS = ("alpha", "beta", "value", "p", "ord", "ignore_index", "padding_idx")
 _SPECIFIC_WORDS = 6
 
 
-def general_key(mismatch: Mismatch) -> tuple[str, ...] | None:
+def general_key(failure: Failure) -> tuple[str, ...] | None:
     """A key for a failure that speaks for itself, whichever operator met it."""
+    mismatch = failure.mismatch
     if mismatch.manner == SINGLE_PRECISION:
         return (SINGLE_PRECISION,)
     said = re.sub(r"\d+|'[^']*'|\[.*?\]", "", mismatch.message.partition("raises ")[2].rpartition(", but")[0])
-    return ("raises", said) if mismatch.raises and len(said.split()) >= _SPECIFIC_WORDS else None
+    # A wrong sharding rule raises whatever a kernel says of the wrong shapes.
+    specific = mismatch.raises and len(said.split()) >= _SPECIFIC_WORDS and not failure.ran.placement
+    return ("raises", said) if specific else None
 
 
-def conditions(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[str, ...]:
+def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[str, ...]:
     """Without the names of tensors. Where the manner of an error is known, it stands for the values that cause it."""
     mismatch = failure.mismatch
+    check, symptom = mismatch.kind
+    if any(key.startswith("placed") for key in trigger.key) and not symptom.endswith("value"):
+        # Which of an error, a wrong shape, a crash and a hang comes of mismatched shards is chance.
+        return ("shards do not fit",)
+    if symptom == "input value":
+        # An in-place form shows in its receiver what the function shows in its result.
+        check, symptom = Check.FORWARD, "output value"
     left_out = (*_INCIDENTAL, *_TELLING_VALUES * bool(mismatch.manner), *("keyword",) * (not with_keywords))
     kept = (key for key in trigger.key if key.partition(" ")[0] not in left_out)
     words = {key.partition(" ")[0] if key.startswith(("layout", "placed", *_TELLING_VALUES)) else key for key in kept}
-    return mismatch.manner, _category(failure.ran.dtype), *sorted(words)
+    return str(check), symptom, mismatch.manner, _category(failure.ran.dtype), *sorted(words)
 
 
 def _category(dtype: torch.dtype | None) -> str:
@@ -54,12 +64,6 @@ def _category(dtype: torch.dtype | None) -> str:
     if dtype is None or dtype.is_floating_point:
         return "half" if dtype in (torch.float16, torch.bfloat16) else "float"
     return "complex" if dtype.is_complex else "integer"
-
-
-def kind(mismatch: Mismatch) -> tuple[str, ...]:
-    """An in-place form shows in its receiver what the function shows in its result."""
-    check, symptom = mismatch.kind
-    return (Check.FORWARD, "output value") if symptom == "input value" else (check, symptom)
 
 
 def calls_of(subject: Subject, case: Case, device: str) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Which property of the values a failure needs. Each is found by treating the values so that they lack it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch
 
 from opparity._cases.case import HUGE, Case, Tensor
 from opparity._cases.values import period_of, values_of
+from opparity._checks.outcome import Outcome
 from opparity._explain import edits
 from opparity._explain.conditions import Condition
 from opparity._explain.lab import Lab, passed
@@ -60,7 +62,9 @@ def value_conditions(lab: Lab, case: Case) -> list[Condition]:
             if feature.present(_numbers(spec)).any() and _cured(lab, case, name, feature.treat):
                 # A large quotient is one cause, whichever operand makes it large.
                 text, by_size = feature.text.format(name), feature.key in ("large", "small")
-                text += _threshold(lab, case, name, feature.key == "large") if by_size else ""
+                if by_size:
+                    negative = feature.key == "large" and _cured(lab, case, name, _large_ones_positive)
+                    text = (f"{name} < -" if negative else text) + _threshold(lab, case, name, feature.key == "large")
                 conditions.append(
                     Condition(text, feature.key if by_size else f"{feature.key} {name}", _has(name, feature))
                 )
@@ -84,8 +88,12 @@ def _numbers(spec: Tensor) -> torch.Tensor:
 
 
 def _cured(lab: Lab, case: Case, name: str, treat: edits.Change) -> bool:
+    return passed(_treated(lab, case, name, treat))
+
+
+def _treated(lab: Lab, case: Case, name: str, treat: edits.Change) -> Outcome | None:
     probe = edits.revalued(name, lambda values: treat(values.double()))(case)
-    return probe is not None and passed(lab.outcomes([probe])[0])
+    return None if probe is None else lab.outcomes([probe])[0]
 
 
 def _has(name: str, feature: _Feature) -> Callable[[Case], bool]:
@@ -101,12 +109,16 @@ def _has(name: str, feature: _Feature) -> Callable[[Case], bool]:
     return holds
 
 
+def _large_ones_positive(values: torch.Tensor) -> torch.Tensor:
+    return torch.where(values.isfinite() & (values < -_LARGE), -values, values)
+
+
 def _clamped(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
     return torch.where(values.isfinite(), values.sign() * values.abs().clamp(low, high), values)
 
 
 def _threshold(lab: Lab, case: Case, name: str, large: bool) -> str:
-    """The most extreme magnitude that still passes, by bisection of its logarithm."""
+    """The most extreme magnitude that does not fail, by bisection of its logarithm."""
     sizes = _numbers(case.tensors[name]).abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     good, bad = (3.0, sizes.max().item()) if large else (0.5, sizes.min().item())
@@ -115,6 +127,8 @@ def _threshold(lab: Lab, case: Case, name: str, large: bool) -> str:
             break
         middle = math.sqrt(good) * math.sqrt(bad)
         low, high = (0, middle) if large else (middle, math.inf)
-        cured = _cured(lab, case, name, lambda values: _clamped(values, low, high))  # noqa: B023 (called at once)
+        outcome = _treated(lab, case, name, functools.partial(_clamped, low=low, high=high))
+        # Close to the threshold, a case is often undecided. The figure is where it starts to fail.
+        cured = outcome is not None and outcome.failure is None
         good, bad = (middle, bad) if cured else (good, middle)
     return f"{float(f'{good:.2g}'):g}".replace("e+", "e").replace("e0", "e").replace("e-0", "e-")

@@ -14,7 +14,6 @@ from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._goldens import calls, schema
 from opparity._goldens.arrays import Writer
-from opparity._judge.doubts import Audit
 from opparity._judge.judge import Judge
 from opparity._judge.observation import Slot, as_tensor, identical, is_numpy
 
@@ -28,7 +27,7 @@ def rejection(case: Case, error: BaseException, writer: Writer) -> schema.Exampl
 
 def example(trial: Trial, writer: Writer) -> schema.Example:
     reference, judge = trial.reference, trial.judge
-    oracle, audit = judge.oracle, _audit(judge)
+    oracle, audit = judge.oracle, judge.oracle.audit
     storages: list[torch.UntypedStorage] = []
     own = reference.values is not reference.material.values
     return schema.Example(
@@ -54,16 +53,6 @@ def example(trial: Trial, writer: Writer) -> schema.Example:
         user_reference=trial.subject.user_reference,
         widened=reference.way.convert is not None,
     )
-
-
-def _audit(judge: Judge) -> Audit:
-    """A live run needs it only to blame a subject, so a case without one can still pass."""
-    try:
-        return judge.oracle.audit
-    except RuntimeError as error:
-        audit = vars(judge.oracle)["audit"] = Audit()
-        audit.doubt = schema.printable(f"the judge could not look for doubts when recording ({summary(error, 100)})")
-        return audit
 
 
 def _value(trial: Trial, slot: Slot, storages: list[torch.UntypedStorage], writer: Writer) -> schema.Value:

@@ -11,16 +11,15 @@ from opparity._checks import errors
 from opparity._checks.assess import digest
 from opparity._checks.outcome import Outcome
 from opparity._checks.reference import Way, stage
-from opparity._checks.runner import Runner, Watch, _Pending
+from opparity._checks.runner import Pending, Runner, Watch
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
 from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._core.vocabulary import Check, Status
-from opparity._engine.bench import Bench
+from opparity._engine.bench import Bench, Job
 from opparity._goldens import calls, examples, freezing, schema
 from opparity._goldens.arrays import Writer
-from opparity._goldens.lanes import Job
 from opparity._goldens.replayer import CHECKS, Replayer
 
 TOO_LARGE = "it is too large for a recording of this size"
@@ -75,7 +74,7 @@ class _Recorder(Runner):
     def _too_large(self, elements: int) -> bool:
         return self._job.most_elements is not None and elements > self._job.most_elements
 
-    def _trial(self, started: _Pending) -> Trial:
+    def _trial(self, started: Pending) -> Trial:
         subject, reference = started.subject, started.reference
         got = reference.eager
         if subject.user_reference or reference.way.convert:

@@ -13,17 +13,16 @@ from opparity._cases.choosers import Chooser
 from opparity._checks.assess import assess, digest
 from opparity._checks.outcome import Outcome
 from opparity._checks.reference import Reference
-from opparity._checks.runner import Runner, Watch, _out_of_scope, _Pending
+from opparity._checks.runner import Pending, Runner, Watch, out_of_scope
 from opparity._checks.runs import Run
 from opparity._checks.subject import Subject
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
 from opparity._engine import plan
-from opparity._engine.bench import Bench, filed
+from opparity._engine.bench import Bench, Job, filed
 from opparity._engine.sources import Source
 from opparity._goldens import memory
 from opparity._goldens.examples import Example
-from opparity._goldens.lanes import Job
 from opparity._goldens.thawing import StoredReference, StoredTrial
 from opparity._judge.observation import as_tensor
 from opparity._targets.base import Target
@@ -34,14 +33,14 @@ _ERRORS = (IndexError, KeyError, ValueError, TypeError, AssertionError, ZeroDivi
 
 
 def checks_for(settings: Settings, target: Target) -> frozenset[Check]:
-    return plan._checks(settings, target) & CHECKS
+    return plan.checks_for(settings, target) & CHECKS
 
 
 def fitted(case: Case, checks: frozenset[Check], target: Target, source: Source) -> Case | str:
     """The case as `check` would put it to this target, or why it would not."""
     if case.invalid is not None:
         return case if Check.ERRORS in checks else "an invalid call needs the errors check"
-    if case.backward is not None and case.backward.mode not in plan._modes(checks, target):
+    if case.backward is not None and case.backward.mode not in plan.modes_for(checks, target):
         # These two also change what the forward pass leaves behind.
         if case.producer == "clone" or case.backward.mode in ("checkpoint", "reentrant"):
             return "its kind of backward pass is not run here"
@@ -83,9 +82,9 @@ class Replayer(Runner):
         """Never, since the eager that is the reference is the recorded one."""
         return False
 
-    def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | _Pending:
+    def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | Pending:
         example = self._examples[id(case)]
-        if reason := _out_of_scope(subject, case):
+        if reason := out_of_scope(subject, case):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
         if (error := example.stored.error) is not None:
             kind = next((kind for kind in _ERRORS if kind.__name__ == error.type), RuntimeError)
@@ -93,10 +92,10 @@ class Replayer(Runner):
         if subject.op is None and subject.user_reference != example.stored.user_reference:
             reference = functools.partial(subject.function) if example.stored.user_reference else subject.function
             subject = replace(subject, reference=reference)
-        return _Pending(position, case, subject, cast(Reference, StoredReference(example, case)))
+        return Pending(position, case, subject, cast(Reference, StoredReference(example, case)))
 
     def _assess(
-        self, graph: Any, members: Sequence[_Pending], index: int, run: Run, checks: frozenset[Check]
+        self, graph: Any, members: Sequence[Pending], index: int, run: Run, checks: frozenset[Check]
     ) -> Outcome:
         member = members[index]
         # A quantised result is stored as the numbers that it stands for.

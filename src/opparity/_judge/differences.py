@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from opparity._judge.judge import Deviation
+from opparity._judge.comparison import Deviation
 from opparity._judge.memory import Diverged
 from opparity._judge.observation import Slot
 from opparity._judge.oracles import Oracle

@@ -3,8 +3,8 @@
 import torch
 
 from opparity._cases.case import leaves
+from opparity._judge.invoking import Arguments, invoke
 from opparity._judge.precision import accumulator, inexact
-from opparity._judge.replay import Arguments, invoke
 from opparity._judge.tape import Node
 
 
@@ -41,8 +41,13 @@ class Audit:
         sizes = [tensor.abs() for tensor in leaves(data, torch.Tensor) if inexact(tensor.dtype) and tensor.numel()]
         multiplies_by_zero = meaning.kind == "convolution" or meaning.dense or meaning.resampling
         multiplies_by_zero |= arguments.get("alpha") == 0
-        if (multiplies_by_zero or "attention" in meaning.name) and not all(size.isfinite().all() for size in sizes):
+        spreads = (multiplies_by_zero or "attention" in meaning.name) and not all(s.isfinite().all() for s in sizes)
+        # Unfused attention shows only by its softmax.
+        if spreads or (meaning.name == "_safe_softmax" and arguments["self"].isnan().any()):
             self.doubt = "where a non-finite input spreads to depends on the algorithm"
+        scale = arguments.get("scale")
+        if "attention" in meaning.name and arguments.get("is_causal") and scale is not None and scale <= 0:
+            self.doubt = "PyTorch's fused attention scales its causal mask, so a scale of 0 or less gives NaN"
         dtype = next(ref.dtype for ref in node.results if ref and inexact(ref.dtype))
         info = torch.finfo(dtype if meaning.scattering else accumulator(dtype))
         sizes = [size.nan_to_num(0, 0, 0) for size in sizes]
@@ -81,7 +86,11 @@ def _largest_partial_sum(node: Node, arguments: Arguments, sizes: list[torch.Ten
             name: value.abs().nan_to_num(0, 0, 0).to(value.dtype) if isinstance(value, torch.Tensor) else value
             for name, value in arguments.items()
         }
-        results = invoke(node, absolute)
+        try:
+            results = invoke(node, absolute)
+        except RuntimeError:
+            # There is no float64 kernel.
+            return largest[0] * largest[1] * meaning.depth
         return max(
             (result.abs().max().item() for result in results if result is not None and result.numel()), default=0
         )

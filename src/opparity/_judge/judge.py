@@ -1,53 +1,36 @@
 """The verdict on one value. `docs/judge.md` gives the reasoning."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from opparity._cases.values import extreme
 from opparity._core.settings import Settings
-from opparity._judge.envelope import WIDTH, Envelope
-from opparity._judge.noise import all_finite, rms
+from opparity._judge.comparison import (
+    LIBRARY_UNITS,
+    Comparison,
+    Deviation,
+    deviation_of,
+    distance_of,
+    is_swamped,
+    resolution_of,
+    slack_of,
+)
+from opparity._judge.envelope import Envelope
+from opparity._judge.noise import rms
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
 from opparity._judge.oracles import Oracle, oracle_for
-from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
+from opparity._judge.precision import Grants, inexact, unit, wide
 
 SWAMPED = "rounding error is as large as the result"
-_LIBRARY_UNITS = 16
-"""Good vector libraries are up to about 4 ulps off in one function, and many operators call two."""
-_UNDERFLOW_MARGIN = 128
-"""A result this close to the smallest normal number often has a factor below it, which may be flushed to zero."""
 _OTHER_LIBRARY = 1e-9
 """How closely NumPy and SciPy, which have errors of their own, are expected to agree with PyTorch."""
-_EAGER_SHARE = 0.25
 _BEYOND_DOUBT = 100
 """A quarter of the elements this many times too far off need no more reruns."""
 _MARGIN, _ISOLATED = 2, 2
 _LONG = 256
 """Below this depth the envelope covers even a sum that drifts."""
-_SMALL = 0.01
-"""An error below this share of the output's typical size is `imprecise`."""
-
-
-@dataclass(frozen=True)
-class Deviation:
-    """The worst element that rounding does not explain."""
-
-    index: tuple[int, ...]
-    got: Any
-    expected: Any
-    allowed: float
-    count: int
-    shape: tuple[int, ...]
-    small: bool
-    eager: Any = None
-    dtype: torch.dtype | None = None
-    out_of_range: bool = False
-    """Whether an intermediate that overflows or underflows would explain it."""
-    elements: tuple[torch.Tensor, ...] = field(default=(), compare=False, repr=False)
-    """For a plot: got, expected, error, allowed error, and whether it is wrong."""
 
 
 @dataclass(frozen=True)
@@ -57,29 +40,6 @@ class Verdict:
     """Why neither a pass nor a failure would mean anything."""
     resolution: float | None = None
     note: str | None = None
-
-
-@dataclass(frozen=True)
-class _Comparison:
-    """One value in float64, beside what it is compared with."""
-
-    got: torch.Tensor
-    expected: torch.Tensor
-    eager: torch.Tensor | None
-    dtype: torch.dtype
-    error: torch.Tensor
-    eager_error: torch.Tensor
-    slack: torch.Tensor
-
-    def allowed(self, envelope: torch.Tensor) -> torch.Tensor:
-        share = _EAGER_SHARE * inexact(self.dtype)
-        return self.slack + WIDTH * (envelope + share * self.eager_error.nan_to_num(0, 0, 0))
-
-    def eager_within(self, envelope: torch.Tensor) -> torch.Tensor:
-        return self.eager_error <= self.slack + WIDTH * envelope
-
-    def eager_exceeds(self, envelope: torch.Tensor) -> bool:
-        return not self.eager_within(envelope).all()
 
 
 class Judge:
@@ -119,7 +79,7 @@ class Judge:
         envelope = self.envelope(slot)
         found = {"first": envelope.first[slot], "rough": envelope.rough[slot], "full": envelope.full[slot]}
         # A verdict reads `diverged` before it asks for the reruns below, which would add to it.
-        diverged, slack = envelope.diverged, _slack(self.oracle.values[slot], dtype)
+        diverged, slack = envelope.diverged, slack_of(self.oracle.values[slot], dtype)
         found["range_error"] = envelope.range_error[slot].where(envelope.range_error[slot] > slack, 0)
         if self.oracle.audit.depth > _LONG:
             found["drift"] = envelope.drift[slot]
@@ -153,7 +113,7 @@ class Judge:
             operands = max(
                 (v.abs().max().item() for v in self._inputs.values() if inexact(v.dtype) and v.numel()), default=0
             )
-            theirs = _OTHER_LIBRARY * (size + size.mean()) + _LIBRARY_UNITS * unit(torch.float64) * operands
+            theirs = _OTHER_LIBRARY * (size + size.mean()) + LIBRARY_UNITS * unit(torch.float64) * operands
             comparison = replace(comparison, slack=comparison.slack + theirs.nan_to_num(0, 0, 0))
         if self._settings.rtol is not None or self._settings.atol is not None:
             return self._by_tolerance(comparison)
@@ -164,35 +124,35 @@ class Judge:
 
     def _comparison(
         self, slot: Slot, got: torch.Tensor, expected: torch.Tensor, eager: torch.Tensor | None
-    ) -> _Comparison:
+    ) -> Comparison:
         dtype = got.dtype
         got, expected = got.to(wide(dtype)), expected.to(wide(dtype))
         eager = None if eager is None else eager.to(wide(dtype))
         loose = self.oracle.accumulates or dtype.is_complex
-        error = _distance(got, expected, dtype, loose)
+        error = distance_of(got, expected, dtype, loose)
         eager_error = torch.zeros_like(error)
         if eager is not None:
             error = error.masked_fill((got == eager) | ((got != got) & (eager != eager)), 0)
             if not (self.oracle.normalises or dtype.is_complex):
                 error = error.masked_fill((got != got) & expected.isinf() & (eager == expected), torch.inf)
-            eager_error = _distance(eager, expected, dtype, loose)
+            eager_error = distance_of(eager, expected, dtype, loose)
         if slot.kind in ("gradient", "second"):
             # There is no derivative at an infinite input or of an infinite size, only conventions.
             error = error.masked_fill(~(expected.isfinite() & self._inputs[slot.name].isfinite()), 0)
-        return _Comparison(got, expected, eager, dtype, error, eager_error, _slack(expected, dtype))
+        return Comparison(got, expected, eager, dtype, error, eager_error, slack_of(expected, dtype))
 
-    def _by_tolerance(self, comparison: _Comparison) -> Verdict:
+    def _by_tolerance(self, comparison: Comparison) -> Verdict:
         c, settings = comparison, self._settings
         if not inexact(c.dtype):
-            return Verdict(_deviation(c, c.error > 0, c.slack))
+            return Verdict(deviation_of(c, c.error > 0, c.slack))
         allowed = (settings.atol or 0) + (settings.rtol or 0) * c.expected.abs().nan_to_num(0, 0, 0)
         wrong = c.error > allowed
         for other in (c.expected.to(c.dtype).to(c.got.dtype), c.eager):
             if other is not None:
-                wrong &= _distance(c.got, other, c.dtype, False) > allowed
-        return Verdict(_deviation(c, wrong, allowed), resolution=_resolution(c, allowed, 0.5))
+                wrong &= distance_of(c.got, other, c.dtype, False) > allowed
+        return Verdict(deviation_of(c, wrong, allowed), resolution=resolution_of(c, allowed, 0.5))
 
-    def _by_envelope(self, slot: Slot, comparison: _Comparison, measure: bool) -> Verdict:
+    def _by_envelope(self, slot: Slot, comparison: Comparison, measure: bool) -> Verdict:
         c = comparison
         close = bool((c.error <= c.slack).all())
         if close and not measure:
@@ -202,13 +162,13 @@ class Judge:
         wrong = ~(c.error <= allowed)
         if wrong.any():
             return self._blame(slot, c, wrong, spread)
-        if not close and _swamped(c, allowed):
+        if not close and is_swamped(c, allowed):
             return Verdict(doubt=SWAMPED)
         eager_is_off = measure and c.eager_exceeds(spread) and c.eager_exceeds(self.envelope(slot).full[slot])
         note = "eager itself is further from float64 than rounding explains" if eager_is_off else None
-        return Verdict(resolution=_resolution(c, allowed, 0.5) if measure else None, note=note)
+        return Verdict(resolution=resolution_of(c, allowed, 0.5) if measure else None, note=note)
 
-    def _spread(self, slot: Slot, c: _Comparison) -> torch.Tensor:
+    def _spread(self, slot: Slot, c: Comparison) -> torch.Tensor:
         """The cheapest envelope that settles the matter."""
         envelope = self.envelope(slot)
         if (c.error <= c.allowed(envelope.first[slot])).all():
@@ -216,7 +176,7 @@ class Judge:
         far_outside = c.error > _BEYOND_DOUBT * c.allowed(envelope.rough[slot])
         return envelope.rough[slot] if far_outside.double().mean() >= 0.25 else envelope.full[slot]
 
-    def _blame(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, spread: torch.Tensor) -> Verdict:
+    def _blame(self, slot: Slot, c: Comparison, wrong: torch.Tensor, spread: torch.Tensor) -> Verdict:
         """Rule out everything that is not the subject's fault."""
         audit, envelope, allowed = self.oracle.audit, self.envelope(slot), c.allowed(spread)
         if doubt := audit.doubt or self._derivative_doubt(slot):
@@ -231,7 +191,7 @@ class Judge:
             # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
             wrong &= ~c.expected.isnan()
         at_pole = ~c.got.isfinite() if audit.poles else c.got.isinf()
-        if wrong.any() and (at_pole & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
+        if wrong.any() and inexact(c.dtype) and (at_pole & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
             return Verdict(doubt="rounding may land on a pole or a singular matrix")
         if not wrong.any():
             return Verdict(doubt="an intermediate overflows or underflows, in eager too")
@@ -240,7 +200,7 @@ class Judge:
             return Verdict(doubt="eager is wrong at the same elements, so the subject may only share its fault")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
             return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
-        deviation = _deviation(c, wrong, allowed, self._scale(slot, c))
+        deviation = deviation_of(c, wrong, allowed, self._scale(slot, c))
         assert deviation is not None
         if self._recording_differs(slot, c, wrong, allowed) or (slot.kind == "second" and deviation.small):
             return Verdict(doubt="PyTorch takes another path while it is being recorded")
@@ -253,19 +213,19 @@ class Judge:
             deviation = replace(deviation, out_of_range=bool(explained[wrong].all()))
         return Verdict(deviation)
 
-    def _scale(self, slot: Slot, c: _Comparison) -> float:
+    def _scale(self, slot: Slot, c: Comparison) -> float:
         """A zero in a spectrum is a difference of the whole row, and one in a second derivative of the first."""
         first = [v for key, v in self.oracle.values.items() if key.kind == "gradient" and slot.kind == "second"]
         related = first + [c.expected] * c.dtype.is_complex
         return max((rms(values, tuple(range(values.ndim))).sum().item() for values in related), default=0)
 
-    def _recording_differs(self, slot: Slot, c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> bool:
+    def _recording_differs(self, slot: Slot, c: Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> bool:
         """Some operators check for a dispatch mode. A plain float64 run then sides with the subject."""
         plain, recorded = self.oracle.unrecorded.get(slot), self.oracle.values[slot]
         if plain is None or plain.shape != recorded.shape or plain.dtype != recorded.dtype:
             return False
-        sides = (_distance(c.got, plain, c.dtype, False) <= allowed) & (
-            _distance(recorded, plain, c.dtype, False) > allowed
+        sides = (distance_of(c.got, plain, c.dtype, False) <= allowed) & (
+            distance_of(recorded, plain, c.dtype, False) > allowed
         )
         return bool(sides[wrong].all())
 
@@ -280,67 +240,3 @@ class Judge:
         ):
             return "there is no derivative where the inputs or outputs are not finite"
         return None
-
-
-def _slack(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The error that needs no explanation: the result's own rounding, a library's few ulps, and underflow."""
-    if not inexact(dtype):
-        return torch.zeros(expected.shape, dtype=torch.float64)
-    info = torch.finfo(dtype)
-    underflow = info.tiny * info.eps if info.tiny > 1e-30 else _UNDERFLOW_MARGIN * info.tiny
-    relative = 2 * unit(dtype) + _LIBRARY_UNITS * unit(accumulator(dtype))
-    return expected.abs().nan_to_num(0, 0, 0) * relative + underflow
-
-
-def _distance(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, loose: bool) -> torch.Tensor:
-    """With `loose`, one non-finite value is as good as another."""
-    if not inexact(dtype):
-        return (got != expected).double()
-    distance = (got - expected).abs()
-    if all_finite(distance):
-        return distance
-    largest, distance = torch.finfo(dtype).max, distance.nan_to_num(torch.inf, torch.inf)
-    if not dtype.is_complex:
-        overflowed = got.isinf() & expected.isfinite() & (got.sign() == expected.sign())
-        distance = torch.where(overflowed, (largest - expected.abs()).clamp(min=0), distance)
-    same = (got == expected) | (got.isnan() & expected.isnan())
-    if loose:
-        same |= ~got.isfinite() & ~(expected.abs() <= largest)
-    return distance.masked_fill(same, 0)
-
-
-def _resolution(c: _Comparison, allowed: torch.Tensor, quantile: float) -> float | None:
-    if not inexact(c.dtype):
-        return None
-    size = c.expected.abs()
-    ratios = (allowed / size)[(size > 0) & size.isfinite()]
-    return ratios.kthvalue(int(quantile * (len(ratios) - 1)) + 1).values.item() if len(ratios) else None
-
-
-def _swamped(c: _Comparison, allowed: torch.Tensor) -> bool:
-    """Whether even zeros would have passed almost everywhere."""
-    if allowed.isinf().double().mean() > 0.9:
-        return True
-    return (_resolution(c, allowed, 0.1) or 0) >= 1
-
-
-def _deviation(c: _Comparison, wrong: torch.Tensor, allowed: torch.Tensor, scale: float = 0) -> Deviation | None:
-    """`scale` is a size beside which an error may be small, whatever the sizes of the elements."""
-    if not wrong.any():
-        return None
-    excess = (c.error / allowed.clamp(min=1e-300)).masked_fill(~wrong, -1)
-    index = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape)) if excess.ndim else ()
-    small = False
-    if inexact(c.dtype):
-        size = c.expected.abs().nan_to_num(0, 0, 0)
-        small = bool((c.error <= _SMALL * torch.maximum(size, size.median()).clamp(min=scale))[wrong].all())
-    eager = None if c.eager is None else c.eager[index].item()
-    got, expected = c.got[index].item(), c.expected[index].item()
-    if inexact(c.dtype) and not _holds(c.dtype, expected):
-        expected = c.expected[index].to(c.dtype).item()
-    worst = index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager, c.dtype
-    return Deviation(*worst, elements=(c.got, c.expected, c.error, allowed, wrong))
-
-
-def _holds(dtype: torch.dtype, value: complex) -> bool:
-    return not abs(value) > torch.finfo(dtype).max

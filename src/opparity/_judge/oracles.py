@@ -12,11 +12,12 @@ import torch
 from opparity._cases.case import leaves, substitute
 from opparity._core.errors import summary
 from opparity._judge.doubts import Audit
+from opparity._judge.invoking import Arguments
 from opparity._judge.memory import Diverged
 from opparity._judge.noise import Noise, Style, limit
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
-from opparity._judge.replay import Arguments, Replay
+from opparity._judge.replay import Replay
 from opparity._judge.tape import Node, Recorder, Ref, Unrecordable, refuse_escapes
 
 Values = dict[Slot, torch.Tensor]

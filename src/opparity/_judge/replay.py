@@ -10,14 +10,14 @@ import torch
 
 from opparity import _torch_private as private
 from opparity._cases.case import leaves, substitute
+from opparity._judge.invoking import Arguments, Results, invoke, widened
 from opparity._judge.memory import Diverged, Memory
 from opparity._judge.noise import Noise, Style, all_finite, limit, rms
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
 from opparity._judge.semantics import argument
-from opparity._judge.tape import Node, Recorder, Ref, Tape, result_tensors
+from opparity._judge.tape import Node, Recorder, Ref, Tape
+from opparity._judge.tiling import Tiling
 
-Arguments = dict[str, Any]
-Results = list[Any]
 Inspect = Callable[[Node, Arguments], Arguments]
 _HALF_SUBNORMAL = 2.0**-25
 
@@ -38,7 +38,7 @@ class Replay:
         self.narrowed = False
         """Whether some operator had no float64 kernel and ran in its own dtype."""
         self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
-        self._noise = Noise(style)
+        self._noise, self._tiling = Noise(style), Tiling()
 
     def run(self, wanted: Sequence[Ref], inspect: Inspect | None = None) -> list[torch.Tensor]:
         """The final values of `wanted`. `inspect` sees each operator's arguments and may replace them."""
@@ -77,6 +77,8 @@ class Replay:
             results[0] = results[0] * (1 + meaning.depth * unit(torch.float32) / 16)
         if meaning.cancels:
             results = self._with_cancellation(node, arguments, results)
+        if (terms := self._tiling.terms(node, arguments)) is not None:
+            results[0] = self._noise.absolute(results[0], unit(accumulator(self._working(node))) * terms)
         if style.inside:
             results = self._add_inner_error(node, arguments, results)
         return self._round_results(node, results)
@@ -86,8 +88,9 @@ class Replay:
         incoming, *others = leaves(arguments, torch.Tensor)
         sampled = "grid" in arguments
         size = math.prod(rms(t, tuple(range(t.ndim))).sum().item() for t in (incoming, *others[:sampled]))
-        working = self._working(node) if sampled else accumulator(self._working(node))
-        amount = size * math.sqrt(node.semantics.depth) * unit(working)
+        # Cubic weights have slopes of up to 4, and a grid's coordinates span the whole axis.
+        size *= 4 * max(others[0].shape[2:]) if sampled else 1
+        amount = size * math.sqrt(node.semantics.depth) * unit(accumulator(self._working(node)))
         return [
             self._noise.absolute(values, amount) if place == sampled and values is not None else values
             for place, values in enumerate(results)
@@ -169,8 +172,7 @@ class Replay:
             if meaning.resampling:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
-                # The weights of a grid's samples are worked out in the grid's dtype.
-                shift = 2 * unit(accumulator(dtype)) * length + 2 * unit(dtype) * ("grid" in node.arguments)
+                shift = 2 * unit(accumulator(dtype)) * length
                 values = self._noise.absolute(values, shift * rms(values, tuple(range(2, values.ndim))))
             return self._noise.absolute(values, _HALF_SUBNORMAL * (values != 0)) if dtype == torch.float16 else values
 
@@ -198,7 +200,7 @@ class Replay:
     def _add_inner_error(self, node: Node, arguments: Arguments, results: Results) -> Results:
         """Only the difference that jitter makes is used, so a wrong decomposition cannot widen the envelope."""
         if node.expansion is None:
-            node.expansion = _expand(node, _widened(node, arguments)) or False
+            node.expansion = _expand(node, widened(node, arguments)) or False
         if not node.expansion:
             return results
         inner: _Expansion = node.expansion
@@ -217,7 +219,7 @@ class Replay:
     def _call(self, node: Node, arguments: Arguments) -> Results:
         if not node.semantics.narrow:
             try:
-                return invoke(node, _widened(node, arguments))
+                return invoke(node, widened(node, arguments))
             except (RuntimeError, TypeError, AssertionError) as error:
                 if isinstance(error, torch.linalg.LinAlgError):
                     raise Diverged from error
@@ -228,46 +230,6 @@ class Replay:
         except Exception as error:
             raise Diverged from error
         return [None if result is None else result.to(wide(result.dtype)) for result in results]
-
-
-def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None = None) -> Results:
-    """Call the operator on contiguous copies. Nothing that was passed in is changed."""
-    prepare = (lambda tensor: tensor) if "as_strided" in node.semantics.name else torch.Tensor.contiguous
-
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone(memory_format=torch.contiguous_format)
-
-    arguments = {
-        key: substitute(v, torch.Tensor, copy if key in node.written else prepare) for key, v in arguments.items()
-    }
-    arguments = substitute(arguments, torch.device, lambda _: torch.device("cpu"))
-    if node.semantics.transposes and not _is_contiguous(node.arguments["A"]):
-        arguments["A"] = arguments["A"].mT.contiguous().mT
-    names = list(arguments)
-    keywords = {name: arguments[name] for name in names[node.positional :]}
-    returned = (function or node.op)(*(arguments[name] for name in names[: node.positional]), **keywords)
-    results = result_tensors([arguments[name] for name in node.written], returned)
-    return results[: len(node.results)]
-
-
-def _is_contiguous(ref: Ref) -> bool:
-    return torch.empty_strided(ref.shape, ref.strides, device="meta").is_contiguous()
-
-
-def _widened(node: Node, arguments: Arguments) -> Arguments:
-    arguments = substitute(arguments, torch.dtype, wide)
-    result = next((ref for ref in node.results if ref), None)
-    takes_dtype = any(parameter.name == "dtype" for parameter in private.parameters(node.op))
-    if result and inexact(result.dtype):
-        if takes_dtype and not any(inexact(ref.dtype) for ref in leaves(node.arguments, Ref)):
-            arguments["dtype"] = wide(result.dtype)
-        if node.semantics.name == "nan_to_num":
-            info = torch.finfo(result.dtype)
-            for name, default in (("posinf", info.max), ("neginf", info.min)):
-                arguments[name] = default if arguments.get(name) is None else arguments[name]
-    if arguments.get("half_to_float"):
-        arguments["half_to_float"] = False
-    return arguments
 
 
 def _expand(node: Node, arguments: Arguments) -> _Expansion | None:

@@ -127,6 +127,8 @@ class Recorder(private.DispatchMode):
         if self._blind_spot or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         arguments = dict(zip((parameter.name for parameter in private.parameters(op)), args, strict=False)) | kwargs
+        if _only_shapes(arguments):
+            return op(*args, **kwargs)
         try:
             refs = substitute(arguments, torch.Tensor, self.ref)
         except Unrecordable as reason:
@@ -235,6 +237,12 @@ def _hidden_from_autograd(op: Any, arguments: dict[str, Any]) -> dict[str, torch
 
 def _outs(op: Any, arguments: dict[str, Any]) -> list[str]:
     return [parameter.name for parameter in private.parameters(op) if parameter.is_out and parameter.name in arguments]
+
+
+def _only_shapes(arguments: dict[str, Any]) -> bool:
+    """Arithmetic on autograd's tensor of zeros works out its result's shape on the meta device."""
+    places = leaves(arguments, (torch.Tensor, torch.device))
+    return any((place.device if isinstance(place, torch.Tensor) else place).type == "meta" for place in places)
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:

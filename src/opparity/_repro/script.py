@@ -6,18 +6,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opparity._cases.case import Opaque, Tensor
+import torch
+
+from opparity._cases.case import Case, Opaque, Tensor
 from opparity._cases.material import Material
 from opparity._catalog import lookup
 from opparity._checks.outcome import Failure
 from opparity._checks.proofs import source, tensor_source
+from opparity._checks.reference import Rejected, run_reference
 from opparity._checks.subject import Subject, module_of
 from opparity._core.settings import Settings
 from opparity._repro import rendering
 from opparity._repro.capture import Capture, NotCapturable, load_symbol_source
 from opparity._repro.literals import Sidecar
 from opparity._repro.rendering import Leaf
-from opparity._targets.base import Target
+from opparity._targets.base import Script, Target
 
 _OWN_NAMES = ("fn", "run", "inputs", "result", "got", "expected", "before", "state", "subject", "module")
 _THREADED_ABOVE = 1024
@@ -59,13 +62,27 @@ def _comment(text: str) -> list[str]:
     return [f"# {line}" for line in textwrap.wrap(re.sub("coding(?=[:=])", "coding ", plain), 110)]
 
 
+def _shortest(script: Script, subject: Subject, case: Case) -> Script:
+    if not (script.for_tensor and script.for_tuple):
+        return script
+    try:
+        outputs = run_reference(subject, case, "cpu").eager.of_kind("output")
+    except Rejected:
+        return script
+    if not outputs or not all(torch.is_tensor(value) and not value.is_complex() for value in outputs.values()):
+        return script
+    paths = [slot.name for slot in outputs]
+    flat = paths == [f"[{index}]" for index in range(len(paths))]
+    return script.for_tensor if paths == [""] else script.for_tuple if flat else script
+
+
 class _Writer:
     def __init__(self, path: Path, failure: Failure, subject: Subject, origin: Origin | None, context: Context) -> None:
         self._failure, self._case = failure, failure.ran
         self._subject, self._origin, self._context = subject, origin, context
         self._callee = "subject"
         self.sidecar = Sidecar(path.with_suffix(".bin"))
-        self._script = context.target.script(self._case)
+        self._script = _shortest(context.target.script(self._case), subject, self._case)
         self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._case.arguments))
         self.imports: list[str] = []
         self.gaps: list[str] = []

@@ -67,6 +67,9 @@ class Script:
     """Live objects that the body refers to, such as a function from the options, by name."""
     names: tuple[str, ...] = ()
     """What the body defines besides `run`, so that none of the user's code is given the same name."""
+    for_tensor: "Script | None" = None
+    for_tuple: "Script | None" = None
+    """Shorter versions, for a call that returns one real tensor, or a flat tuple of them."""
 
 
 class Target:

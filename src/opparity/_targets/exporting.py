@@ -54,6 +54,17 @@ def run(*tensors):
 
 numbers = {{torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}}
 model = Model()"""
+_PLAIN_MODEL = """\
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return {listed}
+
+
+def run(*tensors):
+    return list(execute({tensors})){picked}
+
+
+model = Model()"""
 _NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
@@ -201,17 +212,20 @@ class Exporter(Target):
         fed = "{}" if feed == "t" else f"tuple({feed} for t in {{}})"
         dynamic = self.options["dynamic"] and case.arguments
         shapes = f", dynamic_shapes=(tuple([{dimension} for size in t.shape] for t in inputs),)" if dynamic else ""
-        parts = [
-            "\n\n" + re.sub(r": Any| -> Any", "", inspect.getsource(walk)) + "\n",
-            _MODEL.format(tensors=fed.format("tensors"), output=output),
-            *["model.owner = module"] * bool(case.state),
-            f"program = torch.export.export(model, {fed.format('inputs')}{shapes})",
-            lines,
-        ]
-        standard = ("import copy", "import dataclasses", "from collections.abc import Mapping")
-        body = "\n".join(parts)
-        defined = re.findall(r"^(?:def |class )?(\w+)(?: = |\()", body, re.MULTILINE)
-        return Script(body, (*standard, *imports), names=("traced", *defined))
+        tensors, export = fed.format("tensors"), f"program = torch.export.export(model, {fed.format('inputs')}{shapes})"
+
+        def around(model: str, *standard: str) -> Script:
+            body = "\n".join(["\n\n" + model, *["model.owner = module"] * bool(case.state), export, lines])
+            defined = re.findall(r"^(?:def |class )?(\w+)(?: = |\()", body, re.MULTILINE)
+            return Script(body, (*standard, *imports), names=("traced", *defined))
+
+        walking = re.sub(r": Any| -> Any", "", inspect.getsource(walk))
+        general = f"{walking}\n\n{_MODEL.format(tensors=tensors, output=output)}"
+        return dataclasses.replace(
+            around(general, "import copy", "import dataclasses", "from collections.abc import Mapping"),
+            for_tensor=around(_PLAIN_MODEL.format(listed="[fn(*tensors)]", tensors=tensors, picked="[0]")),
+            for_tuple=around(_PLAIN_MODEL.format(listed="list(fn(*tensors))", tensors=tensors, picked="")),
+        )
 
 
 class Runtime(Exporter):

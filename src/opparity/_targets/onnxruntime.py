@@ -93,7 +93,7 @@ class OnnxRuntime(JointRuntime):
             try:
                 results = program(*tensors)
             except Exception as error:
-                if re.search(r"NOT_IMPLEMENTED|not (yet )?(implemented|supported)|[Uu]nsupported", str(error)):
+                if re.search(r"NOT_IMPLEMENTED|not (yet )?(implemented|support)|[Uu]nsupported", str(error)):
                     raise _load_failure(error) from error
                 raise
             return [_complex(result) if paired else result for result, paired in zip(results, pairs, strict=True)]

@@ -1,0 +1,62 @@
+"""A batch on the target, and fresh tensors for each run of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opparity._cases.case import Case
+from opparity._cases.layouts import overlaps
+from opparity._cases.material import Inputs, Material
+from opparity._checks.reference import Way, stage
+from opparity._checks.runs import Run, execute
+from opparity._checks.subject import Subject, state_of
+from opparity._judge.observation import Slot
+from opparity._targets.base import Batch, Target
+from opparity._targets.eager import Eager
+
+
+class Graph:
+    """A batch that the target has prepared, which can be run on any values of the same signatures."""
+
+    def __init__(self, target: Target, members: Sequence[tuple[Subject, Case, Material]]) -> None:
+        way = Way(device=target.device)
+        self._first = [stage(subject, subject.function, case, material, way) for subject, case, material in members]
+        self._unused = True
+        self._subject = members[0][0]
+        if type(target) is Eager:
+            self._forward: Callable[..., Sequence[Any]] = lambda *tensors: [self._first[0].call.forward(*tensors)]
+        else:
+            # Exporters run the example, which may change it.
+            examples = [
+                Run(r.case, m[2].fresh(r.device), r.call, r.device).arguments
+                for r, m in zip(self._first, members, strict=True)
+            ]
+            self._forward = target.prepare(Batch([run.call for run in self._first], examples, [m[1] for m in members]))
+            self._unused = False
+
+    def run(
+        self, materials: Sequence[Material], cotangents: Sequence[dict[Slot, torch.Tensor]], seed: int
+    ) -> list[Run]:
+        runs = self._first if self._unused else [_renewed(r, m) for r, m in zip(self._first, materials, strict=True)]
+        self._unused = False
+        for run, weights in zip(runs, cotangents, strict=True):
+            run.cotangents = weights
+        try:
+            execute(runs, self._forward, seed)
+        finally:
+            self._subject.restore()
+        return runs
+
+
+def _renewed(first: Run, material: Material) -> Run:
+    """Fresh arguments for the same call. A module keeps its tensors, which get their values back."""
+    inputs = material.fresh(first.device)
+    if first.call.owner is not None:
+        for name, tensor in state_of(first.call.owner).items():
+            if (key := f"self.{name}") in inputs.tensors:
+                if not overlaps(tensor.shape, tensor.stride()) and tensor.shape == inputs.tensors[key].shape:
+                    tensor.detach().copy_(inputs.tensors[key].detach())
+                tensor.grad = None
+                inputs.tensors[key] = tensor
+    return Run(first.case, Inputs(inputs.tensors, inputs.buffers), first.call, first.device)

@@ -1,0 +1,108 @@
+"""A cause is reported once, whichever catalog entries run into it, and different causes stay apart."""
+
+import pytest
+import torch
+
+from opparity._core.settings import settings_from
+from opparity._engine import schedule
+from opparity._engine.bench import Bench
+from opparity._engine.findings import ReproFolder
+from opparity._engine.journal import Shared
+from opparity._engine.lanes import LocalLane
+from opparity._engine.sources import Source
+from opparity._targets import registry
+from opparity._targets.base import Script, Target
+
+pytestmark = pytest.mark.usefixtures("unconfirmed")
+aten = torch.ops.aten
+
+
+class Spoiling(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self, spoil):
+        super().__init__()
+        self.spoil = spoil
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        return self.spoil(op.overloadpacket, result, args) if isinstance(result, torch.Tensor) else result
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    """Sweeps a target whose operators return `spoil(operator, result, args)`."""
+
+    def run(spoil, *names, dtypes=("float32",), events=None, cases=114):
+        class Spoiled(Target):
+            def prepare(self, batch):
+                def forward(*tensors):
+                    with Spoiling(spoil):
+                        return batch(*tensors)
+
+                return forward
+
+            def script(self, case):
+                return Script("run = fn")
+
+        monkeypatch.setattr(registry, "create", lambda name, options, device: Spoiled("", {}, device))
+        bench = Bench(settings_from({}, checks=["forward"], dtypes=dtypes, cases=cases))
+        shared = Shared(bench, ReproFolder(), (events if events is not None else []).append)
+        return schedule.run([Source(name) for name in names], shared, [LocalLane(bench)], threaded=False)
+
+    return run
+
+
+def grouped(result):
+    return [(finding.op, *finding.also) for finding in result.findings]
+
+
+def test_an_alias_shares_the_finding_of_its_kernel(sweep):
+    events = []
+    result = sweep(lambda op, out, _: out + 0.5 if op is aten.acos else out, "acos", "arccos", events=events)
+    assert grouped(result) == [("acos", "arccos")]
+    assert result.findings[0].cases == result.counts["fail"]
+    assert "also    arccos" in str(result)
+    assert [finding.op for event in events for finding in getattr(event, "shared", ())] == ["acos"]
+
+
+def test_two_kernels_with_the_same_fault_stay_apart(sweep):
+    result = sweep(lambda op, out, _: out + 0.5 if op in (aten.sin, aten.cos) else out, "sin", "cos")
+    assert grouped(result) == [("sin",), ("cos",)]
+
+
+def test_two_modes_of_one_kernel_stay_apart(sweep):
+    def spoil(op, out, args):
+        ceil_mode, _, divisor = (*args[4:], *(False, True, None)[len(args[4:]) :])[:3]
+        return out + 1 if ceil_mode or divisor else out
+
+    result = sweep(
+        lambda op, out, args: spoil(op, out, args) if op is aten.avg_pool2d else out,
+        "nn.functional.avg_pool2d",
+        cases=600,
+    )
+    assert sorted("ceil_mode" in finding.trigger for finding in result.findings) == [False, True]
+
+
+def test_a_target_that_narrows_a_dtype_is_blamed_once_and_hides_no_other_fault(sweep):
+    def spoil(op, out, _):
+        out = out.int().long() if out.dtype == torch.int64 else out
+        return out + 1 if op is aten.sign else out
+
+    result = sweep(spoil, "abs", "clone", "sign", dtypes=["int64"])
+    assert grouped(result) == [("abs", "clone", "sign"), ("sign",)]
+    assert "any operator would do" in result.findings[0].trigger
+    assert "any operator" not in result.findings[1].trigger
+
+
+def test_a_fault_in_one_carrier_is_not_put_down_to_the_target(sweep):
+    result = sweep(lambda op, out, _: out + 1 if op in (aten.neg, aten.sin) else out, "sin")
+    assert not any("any operator" in finding.trigger for finding in result.findings)
+    assert result.findings
+
+
+def test_float64_in_single_precision_is_one_cause_and_says_so(sweep):
+    def spoil(op, out, _):
+        return out.float().double() if op in (aten.sin, aten.atan) else out
+
+    result = sweep(spoil, "sin", "atan", dtypes=["float64"])
+    (finding,) = (finding for finding in result.findings if "only as precise as float32" in finding.message)
+    assert (finding.op, finding.also) == ("sin", ("atan",))
