@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from run_folders import run_command
 
 from opparity._cli import options
 from opparity._core.errors import UsageError
@@ -107,15 +108,16 @@ def test_nothing_judged_exits_3(command):
         (["check", "broken.py"], 'broken.py", line 2, in <module>\n    import no_such_package'),
     ],
 )
-def test_wrong_usage_exits_2_and_names_the_cause(command, tmp_path, arguments, words):
+def test_wrong_usage_exits_2_and_names_the_cause(monkeypatch, capfd, tmp_path, arguments, words):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "ok.py").write_text(HEALTHY)
     (tmp_path / "wide.py").write_text(HEALTHY, encoding="utf-16")
     (tmp_path / "packed.py").write_bytes(gzip.compress(HEALTHY.encode()))
     (tmp_path / "broken.py").write_text("import torch\nimport no_such_package\n")
-    done = command(*arguments)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert words in done.stderr
-    assert "opparity/_" not in done.stderr
+    status, out, errors = run_command(monkeypatch, capfd, *arguments)
+    assert (status, out) == (2, "")
+    assert words in errors
+    assert "opparity/_" not in errors
 
 
 def test_inductor_without_a_compiler_says_how_to_get_one(command):

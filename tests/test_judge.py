@@ -313,3 +313,17 @@ def test_an_error_that_only_overflow_explains_says_so():
     assert finding.message.endswith("an intermediate leaves the range")
     (finding,) = forward(lambda x: x + 1, torch.abs, torch.tensor([3.0])).findings
     assert "range" not in finding.message
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "kwargs"),
+    [
+        (torch.cdist, [[[2e11]], [[1.0]]], {"p": 3.5}),
+        (torch.clamp, [[2.0]], {"min": 2, "max": 2}),
+        (torch.histc, [[-6e-8, 1e-8]], {"min": -2, "max": 2}),
+        (lambda x: torch.ldexp(x, torch.tensor([-1200], dtype=torch.int32)), [[math.inf]], {}),
+    ],
+    ids=["a high power overflows", "bounds meet", "edge of a bin", "only float64 gives NaN"],
+)
+def test_eager_is_not_blamed_where_nothing_is_defined(op, inputs, kwargs):
+    assert not _eager(op, *map(torch.tensor, inputs), **kwargs).findings

@@ -50,7 +50,7 @@ class Op:
     numpy: Callable[..., Any] | None = None
     """An independent reference. It takes the same arguments, with arrays for tensors."""
     limits: Mapping[str, str] = field(default_factory=dict)
-    """What does not apply, with the reason: a check, a form, `second` or `finite_differences`."""
+    """What does not apply, with the reason: a check, a form, `second`, `finite_differences` or `strided state`."""
     fatal: Callable[[Case], bool] | None = None
     """The calls on which eager crashes or misuses memory. They run only when it is the subject, in a worker."""
     impl: Callable[..., Any] | None = None

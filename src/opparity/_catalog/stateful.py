@@ -27,7 +27,8 @@ def module(names: str, generate: GenerateModule, *, modes: bool = False, **optio
     home = getattr(generate, "func", generate).__module__
     options = {"dtypes": FLOATS, "family": home.rpartition(".")[2], **options}
     for name in names.split():
-        declare(name, functools.partial(_arguments, name, options.get("fn"), generate, modes), **options)
+        arguments = functools.partial(_arguments, name, options.get("fn"), generate, modes)
+        declare(name, _plain_state(arguments) if "strided state" in options.get("limits", {}) else arguments, **options)
 
 
 def module_op(
@@ -48,6 +49,15 @@ def _arguments(name: str, make: Callable[..., Any] | None, generate: GenerateMod
     state = _state(make or resolve(name), made.args, tuple(made.kwargs.items()))
     typed = {key: replace(tensor, dtype=d.dtype) if tensor.inexact else tensor for key, tensor in state.items()}
     return replace(called, state=typed, construction=construction)
+
+
+def _plain_state(generate: Callable[[Draw], Arguments]) -> Callable[[Draw], Arguments]:
+    def plain(d: Draw) -> Arguments:
+        made = generate(d)
+        state = {name: replace(t, domain=replace(t.domain, contiguous=True)) for name, t in made.state.items()}
+        return replace(made, state=state)
+
+    return plain
 
 
 @functools.lru_cache(maxsize=256)

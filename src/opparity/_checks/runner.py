@@ -139,9 +139,9 @@ class Runner:
             reference = group[0].reference
             alone = reference.random or group[0].graph_key in self._graphs
             takes_gradient = any(tensor.requires_grad for tensor in reference.case.tensors.values())
-            kinds[
-                number if alone else (takes_gradient, not reference.case.backward, not reference.case.arguments)
-            ].append(group)
+            case = reference.case
+            kind = takes_gradient, not case.backward, not case.arguments, self._target.group(case)
+            kinds[number if alone else kind].append(group)
         size = self._target.batch_size
         for members in kinds.values():
             yield from (members[start : start + size] for start in range(0, len(members), size))

@@ -1,5 +1,8 @@
 """Situations in which honest implementations may disagree by any amount."""
 
+import math
+from typing import Any
+
 import torch
 
 from opparity._cases.case import leaves
@@ -28,7 +31,7 @@ class Audit:
         self.depth = max(self.depth, meaning.depth)
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
-            tied = _has_ties(leaves(arguments, torch.Tensor), meaning.pointwise)
+            tied = _has_ties(leaves(arguments, (torch.Tensor, int, float)), meaning.pointwise)
             self.kinks |= tied
             self.ties |= tied and meaning.unordered
         if meaning.fused and node.drawn is None:
@@ -64,17 +67,18 @@ class Audit:
             if largest > info.max:
                 self.doubt = "whether the sum overflows depends on the order of its terms"
         if not meaning.summing:
-            out_of_range = (
-                (s.square() * meaning.depth > info.max) | ((s > 0) & (s.square() < info.tiny)) for s in sizes
-            )
+            order = arguments.get("p", arguments.get("ord"))
+            power = abs(order) if isinstance(order, int | float) and 2 < abs(order) < math.inf else 2
+            out_of_range = ((s**power * meaning.depth > info.max) | ((s > 0) & (s**power < info.tiny)) for s in sizes)
             self.squares_out_of_range |= any(mask.any() for mask in out_of_range)
 
 
-def _has_ties(tensors: list[torch.Tensor], elementwise: bool) -> bool:
+def _has_ties(operands: list[Any], elementwise: bool) -> bool:
+    first = next(operand for operand in operands if isinstance(operand, torch.Tensor))
     if elementwise:
         # Two that meet are an ordinary kink, whose slopes disagree. Where three do, both slopes can be 0.
-        return len(tensors) > 2 and bool(((tensors[0] == tensors[1]) & (tensors[0] == tensors[2])).any())
-    return not tensors[0].is_complex() and tensors[0].unique().numel() < tensors[0].numel()
+        return len(operands) > 2 and bool(((first == operands[1]) & (first == operands[2])).any())
+    return not first.is_complex() and first.unique().numel() < first.numel()
 
 
 def _largest_partial_sum(node: Node, arguments: Arguments, sizes: list[torch.Tensor], limit: float) -> float:

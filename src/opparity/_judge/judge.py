@@ -190,6 +190,9 @@ class Judge:
         if self.extreme_inputs and all(values.isfinite().all() for values in self._inputs.values()):
             # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
             wrong &= ~c.expected.isnan()
+        if c.eager is None and not any(values.isnan().any() for values in self._inputs.values()):
+            # Eager's float64 kernel is no authority on where its own narrower ones should make a NaN.
+            wrong &= ~c.expected.isnan()
         at_pole = ~c.got.isfinite() if audit.poles else c.got.isinf()
         if wrong.any() and inexact(c.dtype) and (at_pole & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
             return Verdict(doubt="rounding may land on a pole or a singular matrix")

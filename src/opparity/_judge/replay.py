@@ -144,7 +144,7 @@ class Replay:
                 return values if name == "n" else self._noise.absolute(values, 4 * amount * (1 + values.abs()))
             values = self._noise.relative(values, amount)
             if meaning.dense and inexact(values.dtype):
-                return self._noise.absolute(values, amount * rms(values, _dense_axes(node)))
+                return self._noise.absolute(values, amount * _row_size(node, values))
             return self._noise.absolute(values, 2 * rounding) if name == "grid" else values
 
         shaken = {name: substitute(v, torch.Tensor, lambda t, n=name: jitter(n, t)) for name, v in arguments.items()}  # type: ignore[misc]
@@ -167,8 +167,7 @@ class Replay:
             amount = math.hypot(*self._units(node, dtype), 3 * unit(accumulator(dtype)) * meaning.approximate)
             values = self._noise.relative(values, amount)
             if meaning.dense:
-                size = rms(values, _dense_axes(node)).clamp(min=meaning.least_size)
-                values = self._noise.absolute(values, 2 * amount * size)
+                values = self._noise.absolute(values, 2 * amount * _row_size(node, values))
             if meaning.resampling:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
@@ -239,7 +238,7 @@ def _expand(node: Node, arguments: Arguments) -> _Expansion | None:
         outs = {parameter.name for parameter in private.parameters(node.op) if parameter.is_out}
         arguments = {name: value for name, value in arguments.items() if name not in outs}
         node, decomposition = replace(node, written=()), pure
-    if decomposition is None or hasattr(torch.ops.prims, node.semantics.name):
+    if decomposition is None or node.semantics.scans or hasattr(torch.ops.prims, node.semantics.name):
         return None
     recorder = Recorder()
     arguments = substitute(arguments, torch.Tensor, torch.Tensor.contiguous)
@@ -276,8 +275,9 @@ def _is_inexact(values: torch.Tensor | None) -> bool:
     return values is not None and inexact(values.dtype)
 
 
-def _dense_axes(node: Node) -> tuple[int, ...]:
-    return tuple(node.arguments["dim"]) if node.semantics.name.startswith("_fft_") else (-2, -1)
+def _row_size(node: Node, values: torch.Tensor) -> torch.Tensor:
+    axes = tuple(node.arguments["dim"]) if node.semantics.name.startswith("_fft_") else (-2, -1)
+    return rms(values, axes).clamp(min=node.semantics.least_size)
 
 
 def _drift(node: Node, arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:

@@ -71,9 +71,11 @@ class Semantics:
     dense: bool
     """Is accurate relative to a whole row or matrix, and not element by element."""
     least_size: float
-    """What a dense operator's terms amount to even where its results are all near zero."""
+    """What a dense operator's terms amount to even where its values are all near zero."""
     cancels: bool
     """Takes differences of terms as large as its arguments, with no decomposition to show it."""
+    scans: bool
+    """Its depth says how it rounds, and its decomposition takes memory quadratic in the length."""
     recurrence: bool
     """Is a polynomial of exact degree `n`, whose recurrence adds terms of size 1 however small its argument is."""
     transposes: bool
@@ -122,8 +124,9 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
         selects=exact and bool(_EXTREMES.fullmatch(name)) and (len(inputs) == 1 or pointwise),
         kind=kind,
         dense=dense,
-        least_size=float(name.endswith("_window")),
+        least_size=_least_size(name, arguments),
         cancels=bool(_CANCELLING.fullmatch(name)),
+        scans=name in ("cumsum", "cumprod"),
         recurrence="polynomial" in name,
         transposes=bool(_TRANSPOSING.fullmatch(name)),
         resampling=resampling,
@@ -138,6 +141,12 @@ def argument(op: Any, arguments: dict[str, Any], name: str) -> Any:
     """An argument's value, or its default."""
     defaults = (parameter.default for parameter in private.parameters(op) if parameter.name == name)
     return arguments[name] if name in arguments else next(defaults, None)
+
+
+def _least_size(name: str, arguments: dict[str, Any]) -> float:
+    if name == "histc":
+        return max(abs(arguments.get("min", 0)), abs(arguments.get("max", 0)))
+    return float(name.endswith("_window"))
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The interface between the engine and a target."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -119,6 +119,10 @@ class Target:
 
     def script(self, case: Case) -> Script:
         raise NotImplementedError
+
+    def group(self, case: Case) -> Hashable:
+        """Calls share a batch only within a group."""
+        return None
 
     def place(self, chooser: Chooser, case: Case) -> Case:
         """Add an axis of the target's own to a case, such as how its tensors are sharded."""

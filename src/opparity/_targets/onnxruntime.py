@@ -42,7 +42,8 @@ def _runtime() -> Any:
 class OnnxRuntime(JointRuntime):
     summary = "torch.onnx.export, run by ONNX Runtime"
     defaults: ClassVar[Mapping[str, Any]] = {**Runtime.defaults, "opset": 20, "provider": _CPU, "optimization": "all"}
-    batch_size = 64
+    # A signature costs only as much as twenty draws, so more of the budget goes on signatures than on a compiler.
+    batch_size, signatures, draws = 64, 128, 7
 
     def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
         super().__init__(variant, options, device)
@@ -55,6 +56,10 @@ class OnnxRuntime(JointRuntime):
             raise unknown("execution provider", self.options["provider"], providers)
         if not 7 <= self.options["opset"] <= (newest := onnx.defs.onnx_opset_version()):
             raise UsageError(f"The target option opset must be from 7 to {newest}, not {self.options['opset']}.")
+
+    def group(self, case: Case) -> bool:
+        """Many operators have no translation for complex numbers, and a refusal costs a second export of the rest."""
+        return any(tensor.dtype.is_complex for tensor in case.tensors.values())
 
     def convert(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
         model = self._to_onnx(calls)

@@ -106,6 +106,7 @@ def _images(d: Draw) -> tuple[Arguments, Arguments]:
 
 _LIMITS = {
     "errors": "an invalid call is a matter for the one layer that gets it",
+    "strided state": "a weight's layout is a matter for the one layer that holds it",
     "finite_differences": "every layer's gradient is differenced in its own entry, away from the others' kinks",
 }
 for _make in (lenet, resnet, mobilenet_v2, shufflenet_v2, googlenet, efficientnet):
