@@ -5,6 +5,7 @@ result is wrong, and by those conditions of its trigger that do not depend on ho
 """
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -71,7 +72,7 @@ def calls_of(subject: Subject, case: Case, device: str) -> tuple[str, ...]:
     plain = edits.without_backward(case)
     try:
         run = stage(subject, subject.reference, plain, Material.of(plain), Way(device=device))
-        with _Calls() as calls:
+        with warnings.catch_warnings(action="ignore"), _Calls() as calls:
             execute_alone(run, case.seed)
     except Exception:
         return ()
