@@ -1,12 +1,13 @@
 """The `forward` and `layout` checks: the outputs are the reference's, whatever the strides of the inputs."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from opparity._cases.case import dtype_name
 from opparity._checks import opinions
-from opparity._checks.outcome import Mismatch
+from opparity._checks.outcome import LEFT_WIDE, Mismatch
 from opparity._checks.proofs import fact_mismatch, source
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
@@ -53,7 +54,9 @@ def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expect
     )
     if mine.dtype != theirs.dtype and (strict or _category(mine.dtype) != _category(theirs.dtype)):
         shown = dtype_name(mine.dtype), dtype_name(theirs.dtype)
-        return fact_mismatch(check, "dtype", f"dtype of {name}", *shown, f"{read}.dtype", str(theirs.dtype))
+        mismatch = fact_mismatch(check, "dtype", f"dtype of {name}", *shown, f"{read}.dtype", str(theirs.dtype))
+        left_wide = mine.dtype == torch.float32 and theirs.dtype in (torch.float16, torch.bfloat16)
+        return replace(mismatch, manner=LEFT_WIDE * left_wide)
     return None
 
 

@@ -8,6 +8,7 @@ from opparity._core.vocabulary import Check, Severity, Status
 from opparity._judge.observation import Slot
 
 OUT_OF_RANGE, SINGLE_PRECISION, GIVES_NAN, DROPS_NAN = "out of range", "single precision", "gives NaN", "drops NaN"
+LEFT_WIDE = "left in float32"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Mismatch:
     """The type of the exception, when raising it is the failure."""
     sample: Sample | None = field(default=None, repr=False)
     manner: str = ""
-    """How a value is wrong, where that says more than the inputs do: one of the constants above."""
+    """How a result is wrong, where that says more than the inputs do: one of the constants above."""
     expected: tuple[str, str] | None = None
     """The dtype and the text of a real number that should have been returned."""
 

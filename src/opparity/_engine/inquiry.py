@@ -20,7 +20,7 @@ from opparity._engine.plan import Plan
 from opparity._engine.sources import Source
 from opparity._explain import carriers, programs, sameness, traits
 from opparity._explain.causes import Cause, Explainer
-from opparity._explain.conditions import Condition, Trigger
+from opparity._explain.conditions import Trigger
 from opparity._explain.lab import Budget, Evaluate
 from opparity._store.records import Claim
 from opparity._targets.eager import Eager
@@ -50,7 +50,7 @@ class Inquiry:
 
     def claims(self, sample: Sample, is_reported: Callable[[str], bool]) -> list[Claim]:
         failures = sample.failures()
-        general = self._uncarried(failures, is_reported)
+        general = self._general(failures, is_reported)
         taken = {id(member) for cause in general.values() for member in cause.members}
         own = self._explainer(self.source).causes([failure for failure in failures if id(failure) not in taken])
         causes, keys = [*general.values(), *own], [*general, *[None] * len(own)]
@@ -67,23 +67,31 @@ class Inquiry:
             claims.append(Claim(key, cases, cause.severity, finding, scopes))
         return claims
 
-    def _uncarried(self, failures: Sequence[Failure], is_reported: Callable[[str], bool]) -> dict[str, Cause]:
-        """By key. Such a cause is met by most operators, so only the first shrinks it."""
+    def _general(self, failures: Sequence[Failure], is_reported: Callable[[str], bool]) -> dict[str, Cause]:
+        """By key, the causes that lie in the target. Most operators meet such a cause, so only the first shrinks it."""
+        if not self._may_share:
+            return {}
+        groups: dict[tuple[str, ...], list[Failure]] = {}
+        uncarried = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD))
+        dtypes = {id(member): dtype for dtype, members in uncarried.items() for member in members}
+        for failure in failures:
+            if key := ("uncarried", dtypes[id(failure)]) if id(failure) in dtypes else sameness.general_key(failure):
+                groups.setdefault(key, []).append(failure)
+        causes = {}
+        for key, members in groups.items():
+            cause = Cause(members[0], Trigger(otherwise="not looked for"))
+            if not is_reported(_hashed(*key)):
+                cause = self._explainer(self.source).plainest(members)
+            trigger = carriers.trigger(cause.trigger, key[1]) if key[0] == "uncarried" else cause.trigger
+            causes[_hashed(*key)] = Cause(cause.failure, trigger, members, general=True)
+        return causes
+
+    @property
+    def _may_share(self) -> bool:
+        """Each of eager's kernels stands alone, and so does a user's."""
         bench = self.shared.bench
         plain = type(bench.target) is Eager and bench.settings.device == "cpu"
-        if plain or not (self.source.is_catalog_op and bench.settings.shrink):
-            return {}
-        groups = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD))
-        causes = {}
-        for dtype, members in groups.items():
-            key = _hashed("uncarried", dtype)
-            cause = Cause(members[0], Trigger(otherwise="not looked for"))
-            if not is_reported(key):
-                cause = self._explainer(self.source).plainest(members)
-            words = f"any operator would do ({' and '.join(carriers.CARRIERS)} fail on these {dtype} values too)"
-            trigger = Trigger([*cause.trigger.conditions, Condition(words, "uncarried", lambda _: True)])
-            causes[key] = Cause(cause.failure, trigger, members, general=True)
-        return causes
+        return self.source.is_catalog_op and bench.settings.shrink and not plain
 
     def _attributed(self, cause: Cause) -> tuple[Source, Cause]:
         """A program that shrank to one call is that operator's finding, if the plain call fails too."""
@@ -97,7 +105,7 @@ class Inquiry:
         """The same operators failing in the same way are one finding, whichever entry generated them."""
         failure, mismatch, trigger = cause.failure, cause.failure.mismatch, cause.trigger
         name = self.name if source is self.source else source.name
-        if source.is_catalog_op and (general := sameness.general_key(failure)):
+        if self._may_share and (general := sameness.general_key(failure)):
             return _hashed(*general)
         if programs.is_generated(failure.case) and trigger.key:
             # Whether a wrong write shows in an input or in an output depends on what the program returns.

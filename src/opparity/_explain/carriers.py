@@ -7,6 +7,7 @@ import torch
 from opparity._cases.case import HUGE, Case, Tensor, dtype_name
 from opparity._cases.values import values_of, with_values
 from opparity._checks.outcome import Failure
+from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.lab import Evaluate
 
 CARRIERS = ("neg", "flip")
@@ -27,6 +28,11 @@ def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate])
     for failure, tensor in {id(failure): (failure, tensor) for failure, tensor in reversed(probes)}.values():
         groups.setdefault(dtype_name(tensor.dtype), []).insert(0, failure)
     return dict(sorted(groups.items()))
+
+
+def trigger(found: Trigger, dtype: str) -> Trigger:
+    words = f"any operator would do ({' and '.join(CARRIERS)} fail on these {dtype} values too)"
+    return Trigger([*found.conditions, Condition(words, "uncarried", lambda _: True)])
 
 
 def _probes(failure: Failure) -> Iterator[Tensor]:

@@ -25,7 +25,7 @@ class Cause:
     trigger: Trigger
     members: list[Failure] = field(default_factory=list)
     general: bool = False
-    """Whether it lies in how the target holds values, and not in the operator."""
+    """Whether it lies in the target as a whole, and not in the operator."""
 
     @property
     def key(self) -> tuple[object, ...]:
