@@ -56,7 +56,7 @@ class Inquiry:
         causes, keys = [*general.values(), *own], [*general, *[None] * len(own)]
         claims: list[Claim] = []
         for found, given, cases in zip(causes, keys, _sizes(causes, sample), strict=True):
-            source, cause = self._attributed(found)
+            source, cause = (self.source, found) if found.general else self._attributed(found)
             key, finding = given or self._key(source, cause), None
             if not is_reported(key) and all(claim.key != key for claim in claims):
                 shared, until = self.shared, self.allowance.confirming
