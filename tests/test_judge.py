@@ -322,8 +322,17 @@ def test_an_error_that_only_overflow_explains_says_so():
         (torch.clamp, [[2.0]], {"min": 2, "max": 2}),
         (torch.histc, [[-6e-8, 1e-8]], {"min": -2, "max": 2}),
         (lambda x: torch.ldexp(x, torch.tensor([-1200], dtype=torch.int32)), [[math.inf]], {}),
+        (torch.special.hermite_polynomial_he, [[5e25], [12.0]], {}),
+        (lambda n: torch.special.shifted_chebyshev_polynomial_t(0.5, n), [[11.0]], {}),
     ],
-    ids=["a high power overflows", "bounds meet", "edge of a bin", "only float64 gives NaN"],
+    ids=[
+        "a high power overflows",
+        "bounds meet",
+        "edge of a bin",
+        "only float64 gives NaN",
+        "overflows anyway",
+        "root",
+    ],
 )
 def test_eager_is_not_blamed_where_nothing_is_defined(op, inputs, kwargs):
     assert not _eager(op, *map(torch.tensor, inputs), **kwargs).findings

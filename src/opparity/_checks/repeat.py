@@ -60,8 +60,18 @@ def uninitialised(trial: Trial, first: Values | None = None) -> Mismatch | None:
         )
         if deviation is not None and _is_fill(deviation.got, filled[slot].dtype) and not _fill_shows(trial, slot):
             mismatch = value_mismatch(Check.REPEAT, slot, deviation)
-            message = f"{mismatch.message}, when new memory is filled: it depends on uninitialised memory"
-            return replace(mismatch, symptom=f"{slot.kind} uninitialised", message=message, setup=_FILL, small=False)
+            # The expected value may have come from uninitialised memory too, so only the fill is looked for.
+            message = f"{mismatch.message.partition(', expected')[0]} when new memory is filled with that"
+            test = "got == got" if deviation.got != deviation.got else f"got != {deviation.got!r}"
+            proof = mismatch.proof[0], f'assert {test}, "it depends on uninitialised memory"'
+            return replace(
+                mismatch,
+                symptom=f"{slot.kind} uninitialised",
+                message=f"{message}: it depends on uninitialised memory",
+                setup=_FILL,
+                proof=proof,
+                small=False,
+            )
     return None
 
 

@@ -187,12 +187,8 @@ class Judge:
         near_limit = inexact(c.dtype) and bool((c.expected.abs() > torch.finfo(c.dtype).max / 64)[wrong].all())
         if c.eager is None or near_limit or c.eager_exceeds(spread):
             wrong &= ~((envelope.range_error[slot] > c.slack) | audit.squares_out_of_range)
-        if self.extreme_inputs and all(values.isfinite().all() for values in self._inputs.values()):
-            # From finite inputs this large, a NaN may only mean that float64 overflowed as well.
-            wrong &= ~c.expected.isnan()
-        if c.eager is None and not any(values.isnan().any() for values in self._inputs.values()):
-            # Eager's float64 kernel is no authority on where its own narrower ones should make a NaN.
-            wrong &= ~c.expected.isnan()
+        if inexact(c.dtype):
+            wrong &= ~self._without_authority(c, allowed)
         at_pole = ~c.got.isfinite() if audit.poles else c.got.isinf()
         if wrong.any() and inexact(c.dtype) and (at_pole & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
             return Verdict(doubt="rounding may land on a pole or a singular matrix")
@@ -211,10 +207,28 @@ class Judge:
         isolated = deviation.count <= max(_ISOLATED, wrong.numel() / 100)
         if (deviation.small or isolated) and inexact(c.dtype) and (c.error <= _MARGIN * allowed).all():
             return Verdict(doubt="a small error lies just outside the envelope, which is only an estimate")
-        if self.extreme_inputs and inexact(c.dtype) and all(v.isfinite().all() for v in self._inputs.values()):
+        if self.extreme_inputs and inexact(c.dtype) and self._finite_inputs:
             explained = (envelope.range_error[slot] > c.slack) | audit.squares_out_of_range
             deviation = replace(deviation, out_of_range=bool(explained[wrong].all()))
         return Verdict(deviation)
+
+    @cached_property
+    def _finite_inputs(self) -> bool:
+        return all(values.isfinite().all() for values in self._inputs.values())
+
+    def _without_authority(self, c: Comparison, allowed: torch.Tensor) -> torch.Tensor:
+        """The elements of which the oracle cannot say what they should be."""
+        # From finite inputs, a NaN may only mean that float64 overflowed as well, and an infinity that it hit a pole.
+        unsure = c.expected.isnan() & (self._finite_inputs and self.extreme_inputs)
+        unsure |= ~c.expected.isfinite() & (self._finite_inputs and self.oracle.audit.poles)
+        if c.eager is not None:
+            return unsure
+        # With eager on trial, the oracle is the same code in a wider type. That does not say where a narrower kernel
+        # should make a NaN, nor whether a result that overflows anyway should be one.
+        size = c.expected.abs()
+        at_the_limit = (size > 0.98 * torch.finfo(c.dtype).max) & (size.isfinite() | self._finite_inputs)
+        unsure |= ~c.got.isfinite() & (at_the_limit | ((allowed > size) & self.extreme_inputs))
+        return unsure | (c.expected.isnan() & (not any(values.isnan().any() for values in self._inputs.values())))
 
     def _scale(self, slot: Slot, c: Comparison) -> float:
         """A zero in a spectrum is a difference of the whole row, and one in a second derivative of the first."""

@@ -40,7 +40,9 @@ _ARITHMETIC = _names("add r?sub mul div true_divide floor_divide reciprocal sqrt
 _MATMUL = _names(r".*mm(_.*)? .*mv v?dot .*linear matmul .*attention.* _cdist_forward _euclidean_dist")
 _CONVOLUTION = _names(r".*convolution.* .*conv(_transpose)?\dd.* conv_tbc")
 _DENSE = _names(r"_?fft.* _?linalg_(?!vector_norm|cross).* .*cholesky.* triangular_solve lu_.* geqrf ormqr svd histc")
-_CANCELLING = _names(r"_ctc_loss_backward affine_grid_generator_backward grid_sampler_\dd_backward")
+_CANCELLING = _names(
+    r"_ctc_loss_backward affine_grid_generator_backward grid_sampler_\dd_backward _?upsample_bicubic.*_backward"
+)
 _TRANSPOSING = _names("_linalg_det _linalg_slogdet _linalg_solve_ex")
 _SEQUENTIAL = _names(r".*attention.* .*ctc_loss.* .*rnn.* .*lstm.* .*gru.* _?[cp]dist.* multi.*margin_loss.*")
 _RESAMPLING = _names(r"_?upsample_(?!nearest).* .*grid_sampler.* affine_grid.*")

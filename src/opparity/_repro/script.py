@@ -220,6 +220,11 @@ class _Writer:
             # The process died before the shapes of the outputs were known.
             yield "outputs = result if isinstance(result, (tuple, list)) else [result]"
             yield "outputs = [output for output in outputs if getattr(output, 'requires_grad', False)]"
+            if case.backward.mode == "second":
+                leaves = ", ".join(tensor_source(name) for name, spec in case.tensors.items() if spec.requires_grad)
+                yield "weights = [torch.randn_like(output) for output in outputs]"
+                yield f"first = torch.autograd.grad(outputs, [{leaves}], weights, create_graph=True, allow_unused=True)"
+                yield "outputs = [gradient for gradient in first if getattr(gradient, 'requires_grad', False)]"
             yield "torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])"
             return
         names = {slot: f"cotangent{n or ''}" for n, slot in enumerate(self._failure.cotangents)}

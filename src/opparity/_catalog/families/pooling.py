@@ -140,8 +140,11 @@ def _distinct(d: Draw, rows: int, count: int, limit: int) -> torch.Tensor:
     return (order + torch.arange(rows, device="cpu")[:, None]) % limit
 
 
+_AT_ZERO = {"finite_differences": "the manual defines the gradient as 0 where a window sums to 0"}
 for _generate in (avg_pool, max_pool, lp_pool, adaptive_avg_pool, adaptive_max_pool, fractional_max_pool, max_unpool):
     for _rank in (2, 3) if _generate is fractional_max_pool else (1, 2, 3):
         _name = f"F.{_generate.__name__}{_rank}d"
         _names = f"{_name} {_name}_with_indices" if "max_pool" in _name else _name
-        declare(_names, partial(_generate, rank=_rank), family="pooling")
+        declare(
+            _names, partial(_generate, rank=_rank), family="pooling", limits=_AT_ZERO if _generate is lp_pool else {}
+        )
