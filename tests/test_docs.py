@@ -100,3 +100,12 @@ def test_a_how_to_page_works_from_top_to_bottom(name, tmp_path, monkeypatch, unc
             quoted = re.findall(r"^(?:[A-Z]+ \S+ on \S+| +(?:call|trigger|module) .*)", text, re.MULTILINE)
             assert quoted
             assert [line for line in quoted if line not in printed] == [], printed
+
+
+def test_every_published_repro_is_listed_and_stands_alone():
+    listed = re.findall(r"\]\(findings/([^)]+)\)", (ROOT / "docs" / "findings.md").read_text())
+    repros = sorted((ROOT / "docs" / "findings").glob("*.py"))
+    assert sorted(listed) == [path.name for path in repros]
+    for path in repros:
+        compile(source := path.read_text(), path, "exec")
+        assert "opparity" not in source

@@ -85,6 +85,7 @@ def test_cross_entropy_with_batch_and_classes_split():
     assert_all_pass(sharded(F.cross_entropy, logits, labels, mesh="2x2", placements=placements))
 
 
+@pytest.mark.skipif(torch.__version__ >= (2, 14), reason="torch 2.14 has fixed this fault")
 def test_the_mean_over_a_split_batch_with_ignored_targets_is_caught():
     logits, labels = torch.randn(4, 3), torch.tensor([0, -100, 1, 2])
     (finding,) = sharded(F.cross_entropy, logits, labels, checks=["forward"], placements={"x": "Shard(0)"}).findings

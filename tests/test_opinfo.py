@@ -71,7 +71,7 @@ def test_noise_gets_our_recipes_while_indices_and_structure_are_kept():
     puts = cases("put")
     assert sum(isinstance(case.args[0].values, Drawn) for case in puts) >= 10
     assert not any(isinstance(case.args[1].values, Drawn) for case in puts)
-    assert not any(isinstance(case.args[0].values, Drawn) for case in cases("cholesky"))
+    assert not any(isinstance(case.args[0].values, Drawn) for case in cases("linalg.ldl_solve"))
 
 
 def test_bounds_of_a_sample_are_respected():
@@ -92,6 +92,8 @@ def test_operators_that_read_the_storage_keep_their_layout():
 
 @pytest.mark.parametrize("name", ["empty_permuted", "svd", "cholesky", "as_strided_copy", "mT"])
 def test_undefined_parts_of_a_result_raise_no_alarm(name):
+    if name == "cholesky" and torch.__version__ >= (2, 14):
+        pytest.skip("torch 2.14 has removed torch.cholesky")
     result = opparity.check_op(name, dtypes=["float32"], cases=12)
     assert result.ok
     assert "weaker judge" not in str(result)
@@ -121,11 +123,11 @@ def test_an_entry_without_a_usable_sample_has_no_cases(name):
 
 def test_a_fault_is_found_and_its_repro_does_not_import_opinfo():
     def off_by_a_little(x, **kwargs):
-        return torch.cholesky(x, **kwargs) * 1.01
+        return torch.linalg.tensorinv(x, **kwargs) * 1.01
 
-    result = opparity.check_op("cholesky", off_by_a_little, dtypes=["float32"], checks=["forward"], cases=12)
+    result = opparity.check_op("linalg.tensorinv", off_by_a_little, dtypes=["float32"], checks=["forward"], cases=12)
     script = result.findings[0].repro.read_text()
-    assert "torch.cholesky" in script
+    assert "torch.linalg.tensorinv" in script
     assert "torch.testing._internal" not in script
     assert "Replace the ..." not in script
 

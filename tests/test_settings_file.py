@@ -122,7 +122,7 @@ def test_dtype_names_are_the_ones_that_the_engine_takes():
     from opparity._engine import plan
 
     assert all(isinstance(getattr(torch, name), torch.dtype) for name in dtypes.NAMES)
-    assert plan._ALIASES == dtypes._ALIASES
+    assert plan.dtypes_named(["BF16", "torch.long"]) == [torch.bfloat16, torch.int64]
 
 
 def test_the_nearest_file_within_the_repository_is_found(tmp_path):

@@ -130,12 +130,15 @@ def never_compiled(function: Any, callees: bool = True) -> Any:
 
 def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.ExitStack:
     """Until the result is closed, autograd.Functions run inside `with around(name, is_backward)`."""
-    # `Function.apply` looks this base up on every call, so an `apply` that was bound earlier is caught too.
-    base, node = torch.autograd.function._SingleLevelFunction, torch.autograd.function.BackwardCFunction
+    # Up to 2.13, `Function.apply` looks its base's up on every call, so one that was bound earlier is caught too.
+    # From 2.14 it is the C++ method itself.
+    native, node = vars(torch._C._FunctionBase)["apply"], torch.autograd.function.BackwardCFunction
+    direct = vars(torch.autograd.Function)["apply"] is native
+    base = torch.autograd.Function if direct else torch.autograd.function._SingleLevelFunction
 
     def forward(cls: Any, *args: Any, **kwargs: Any) -> Any:
         with around(cls.__name__, False):
-            return super(base, cls).apply(*args, **kwargs)
+            return native.__get__(None, cls)(*args, **kwargs)
 
     def backward(self: Any, original: Callable[..., Any], *args: Any) -> Any:
         with around(type(self).__name__, True):
@@ -143,7 +146,7 @@ def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.Ex
 
     undo = contextlib.ExitStack()
     setattr(base, "apply", classmethod(never_compiled(forward, callees=False)))  # noqa: B010 (mypy refuses `=`)
-    undo.callback(delattr, base, "apply")
+    undo.callback(*((setattr, base, "apply", native) if direct else (delattr, base, "apply")))
     for name in {"apply", "apply_boxed"} & set(vars(node)):
         undo.callback(setattr, node, name, original := vars(node)[name])
         setattr(node, name, functools.partialmethod(never_compiled(backward, callees=False), original))
