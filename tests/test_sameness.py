@@ -106,3 +106,14 @@ def test_float64_in_single_precision_is_one_cause_and_says_so(sweep):
     result = sweep(spoil, "sin", "atan", dtypes=["float64"])
     (finding,) = (finding for finding in result.findings if "only as precise as float32" in finding.message)
     assert (finding.op, finding.also) == ("sin", ("atan",))
+
+
+def test_a_tiny_element_that_is_wholly_wrong_is_not_put_down_to_single_precision(sweep):
+    def spoil(op, out, _):
+        return (
+            out.masked_fill(out.abs() < 1e-6, 0) if op is aten.sin else out.float().double() if op is aten.atan else out
+        )
+
+    result = sweep(spoil, "sin", "atan", dtypes=["float64"])
+    assert not any(finding.also for finding in result.findings)
+    assert len({finding.id for finding in result.findings}) == len(result.findings) >= 2

@@ -73,7 +73,13 @@ def _manner(d: Deviation, sample: Sample) -> str:
     if d.got != d.got or d.expected != d.expected:
         return GIVES_NAN if d.got != d.got else DROPS_NAN
     double = d.dtype in (torch.float64, torch.complex128)
-    return SINGLE_PRECISION if double and sample.relative and 1e-10 < sample.relative < 1e-5 else ""
+    # Of the worst element too: one that is wholly wrong may still be tiny beside its neighbours.
+    close = (
+        double
+        and (sample.relative or 1) < 1e-5
+        and 1e-10 < abs(d.got - d.expected) / (abs(d.expected) or 1e-300) < 1e-5
+    )
+    return SINGLE_PRECISION if close else ""
 
 
 def fact_mismatch(

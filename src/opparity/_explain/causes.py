@@ -29,7 +29,8 @@ class Cause:
 
     @property
     def key(self) -> tuple[object, ...]:
-        return *map(str, self.failure.mismatch.kind), *self.trigger.key
+        mismatch = self.failure.mismatch
+        return *map(str, mismatch.kind), *self.trigger.key, *["general", mismatch.manner] * self.general
 
     @property
     def severity(self) -> Severity:

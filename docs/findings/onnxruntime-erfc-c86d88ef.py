@@ -1,0 +1,38 @@
+# erfc on onnxruntime (cpu, torch 2.13.0+cpu)
+# result[0]: got 0.001143157, expected 0.001143177, allowed error 6.5e-09
+# only when: float32, with particular values
+import torch
+import os
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+
+def fn(x):
+    return torch.erfc(x)
+
+
+x = torch.tensor([2.3])
+inputs = (x,)
+
+
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return [fn(*tensors)]
+
+
+def run(*tensors):
+    return list(execute(tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)))[0]
+
+
+model = Model()
+program = torch.export.export(model, tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs))
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+converted = torch.onnx.export(program, opset_version=20, verbose=False)
+open_session = lambda proto: onnxruntime.InferenceSession(proto, options, ['CPUExecutionProvider'])
+converted.initialize_inference_session(open_session)
+execute = lambda tensors: converted(*tensors)
+result = run(x)
+got = result[0].item()
+expected = 0.0011431768686301627  # in float64; eager gives 0.001143177
+assert abs(got - expected) <= 6.56e-09, f"got {got}, expected {expected}"

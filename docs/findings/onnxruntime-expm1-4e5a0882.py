@@ -1,0 +1,38 @@
+# expm1 on onnxruntime (cpu, torch 2.13.0+cpu)
+# result[0]: got 0, expected -1e-18, allowed error 2.8e-24
+# only when: float32 or float64, |x| < 0.0036
+import torch
+import os
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+
+def fn(x):
+    return torch.expm1(x)
+
+
+x = torch.tensor([-1e-18])
+inputs = (x,)
+
+
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return [fn(*tensors)]
+
+
+def run(*tensors):
+    return list(execute(tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)))[0]
+
+
+model = Model()
+program = torch.export.export(model, tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs))
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+converted = torch.onnx.export(program, opset_version=20, verbose=False)
+open_session = lambda proto: onnxruntime.InferenceSession(proto, options, ['CPUExecutionProvider'])
+converted.initialize_inference_session(open_session)
+execute = lambda tensors: converted(*tensors)
+result = run(x)
+got = result[0].item()
+expected = -1.000000045813705e-18  # in float64; eager gives -1e-18
+assert abs(got - expected) <= 2.82e-24, f"got {got}, expected {expected}"

@@ -1,0 +1,38 @@
+# nn.functional.max_pool1d on onnxruntime (cpu, torch 2.13.0+cpu)
+# result[0, 0, 0]: got -3.40282e+38, expected nan
+# only when: float32 or float16, x has a NaN
+import torch
+import os
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+
+def fn(x):
+    return torch.nn.functional.max_pool1d(x, 1)
+
+
+x = torch.tensor([[[float("nan")]]])
+inputs = (x,)
+
+
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return [fn(*tensors)]
+
+
+def run(*tensors):
+    return list(execute(tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)))[0]
+
+
+model = Model()
+program = torch.export.export(model, tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs))
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+converted = torch.onnx.export(program, opset_version=20, verbose=False)
+open_session = lambda proto: onnxruntime.InferenceSession(proto, options, ['CPUExecutionProvider'])
+converted.initialize_inference_session(open_session)
+execute = lambda tensors: converted(*tensors)
+result = run(x)
+got = result[0, 0, 0].item()
+expected = float("nan")  # eager gives nan
+assert got != got, f"got {got}, expected {expected}"

@@ -1,0 +1,39 @@
+# nn.functional.multilabel_margin_loss on onnxruntime (cpu, torch 2.13.0+cpu)
+# result: got 1, expected 0, allowed error 4.8e-07
+# only when: y holds -1
+import torch
+import os
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+
+def fn(x, y):
+    return torch.nn.functional.multilabel_margin_loss(x, y)
+
+
+x = torch.tensor([[1.0]])
+y = torch.tensor([[-1]])
+inputs = (x, y)
+
+
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return [fn(*tensors)]
+
+
+def run(*tensors):
+    return list(execute(tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)))[0]
+
+
+model = Model()
+program = torch.export.export(model, tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs))
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+converted = torch.onnx.export(program, opset_version=20, verbose=False)
+open_session = lambda proto: onnxruntime.InferenceSession(proto, options, ['CPUExecutionProvider'])
+converted.initialize_inference_session(open_session)
+execute = lambda tensors: converted(*tensors)
+result = run(x, y)
+got = torch.as_tensor(result).item()
+expected = 0.0  # in float64; eager gives 0
+assert abs(got - expected) <= 4.88e-07, f"got {got}, expected {expected}"
