@@ -9,6 +9,8 @@ from opparity._judge.observation import Slot
 
 OUT_OF_RANGE, SINGLE_PRECISION, GIVES_NAN, DROPS_NAN = "out of range", "single precision", "gives NaN", "drops NaN"
 LEFT_WIDE = "left in float32"
+GENERAL_MANNERS = (SINGLE_PRECISION, LEFT_WIDE)
+"""These speak of the target, whichever operator shows them."""
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,7 @@ class Inquiry:
         if not self._may_share:
             return {}
         groups: dict[tuple[str, ...], list[Failure]] = {}
-        uncarried = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD))
-        dtypes = {id(member): dtype for dtype, members in uncarried.items() for member in members}
+        dtypes = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD))
         for failure in failures:
             if key := ("uncarried", dtypes[id(failure)]) if id(failure) in dtypes else sameness.general_key(failure):
                 groups.setdefault(key, []).append(failure)

@@ -17,17 +17,14 @@ _LENGTH = 32
 _SYMPTOMS = ("output value", "input value", "dtype")
 
 
-def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate]) -> dict[str, list[Failure]]:
-    """By dtype, the failures with an input or a result that the target spoils in the simplest calls."""
+def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate]) -> dict[int, str]:
+    """By a failure's `id`, the first dtype whose values in it the target spoils in the simplest calls."""
     probes = [(failure, tensor) for failure in failures for tensor in _probes(failure)]
     for name in CARRIERS:
         cases = [Case(name, (tensor, *[(0,)] * (name == "flip"))) for _, tensor in probes]
         outcomes = evaluator(name)(cases) if cases else []
         probes = [probe for probe, outcome in zip(probes, outcomes, strict=True) if outcome.failure]
-    groups: dict[str, list[Failure]] = {}
-    for failure, tensor in {id(failure): (failure, tensor) for failure, tensor in reversed(probes)}.values():
-        groups.setdefault(dtype_name(tensor.dtype), []).insert(0, failure)
-    return dict(sorted(groups.items()))
+    return {id(failure): dtype_name(tensor.dtype) for failure, tensor in reversed(probes)}
 
 
 def trigger(found: Trigger, dtype: str) -> Trigger:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opparity._cases.case import Case
-from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Failure, Outcome
+from opparity._checks.outcome import GENERAL_MANNERS, Failure, Outcome
 from opparity._core.vocabulary import Status
 
 Evaluate = Callable[[Sequence[Case]], list[Outcome]]
@@ -66,7 +66,7 @@ class Lab:
         failure, original = outcome.failure if outcome else None, self._original.mismatch
         if failure is None or failure.mismatch.kind != original.kind:
             return None
-        if original.manner in (SINGLE_PRECISION, LEFT_WIDE) and failure.mismatch.manner != original.manner:
+        if original.manner in GENERAL_MANNERS and failure.mismatch.manner != original.manner:
             return None
         # A plain error must not be traded for a marginal one.
         return None if failure.mismatch.small and not original.small else failure

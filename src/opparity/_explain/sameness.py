@@ -14,7 +14,7 @@ import torch
 from opparity import _torch_private as private
 from opparity._cases.case import Case, leaves
 from opparity._cases.material import Material
-from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Failure
+from opparity._checks.outcome import GENERAL_MANNERS, Failure
 from opparity._checks.reference import Way, stage
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
@@ -36,7 +36,7 @@ _SPECIFIC_WORDS = 6
 def general_key(failure: Failure) -> tuple[str, ...] | None:
     """A key for a failure that speaks for itself, whichever operator met it."""
     mismatch = failure.mismatch
-    if mismatch.manner in (SINGLE_PRECISION, LEFT_WIDE):
+    if mismatch.manner in GENERAL_MANNERS:
         return (mismatch.manner,)
     said = re.sub(r"\d+|'[^']*'|\[.*?\]", "", mismatch.message.partition("raises ")[2].rpartition(", but")[0])
     # A wrong sharding rule raises whatever a kernel says of the wrong shapes.

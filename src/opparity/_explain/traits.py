@@ -15,8 +15,8 @@ from opparity._core.vocabulary import Check, Severity, rank
 from opparity._explain import edits, programs
 from opparity._explain.causes import Cause
 from opparity._explain.conditions import Trigger
+from opparity._explain.value_conditions import LARGE, SMALL
 
-_LARGE, _SMALL = 8.0, 0.05
 _BY_KEY = {"shared": "shared memory", "layout out": "strided out", "cotangent": "strided gradient"}
 _BY_FIRST_WORD = {"layout": "strided", "placed": "sharded"}
 
@@ -63,8 +63,8 @@ def _of_values(tensor: Tensor) -> list[str]:
     present = {
         "nan": numbers.isnan(),
         "inf": numbers.isinf(),
-        "large": size.isfinite() & (size > _LARGE),
-        "small": (size > 0) & (size < _SMALL),
+        "large": size.isfinite() & (size > LARGE),
+        "small": (size > 0) & (size < SMALL),
         "zero": size == 0,
         "negative": numbers < 0,
         "ties": torch.tensor(numbers.unique().numel() < numbers.numel()),

@@ -14,7 +14,7 @@ from opparity._explain import edits
 from opparity._explain.conditions import Condition
 from opparity._explain.lab import Lab, passed
 
-_LARGE, _SMALL = 8.0, 0.05
+LARGE, SMALL = 8.0, 0.05
 
 
 class _Feature(NamedTuple):
@@ -36,7 +36,7 @@ def _has_large_mean(values: torch.Tensor) -> torch.Tensor:
     finite = values.nan_to_num(0, 0, 0)
     return (
         (finite.mean().abs() > 8 * finite.std(correction=0))
-        & (finite.mean().abs() > _LARGE)
+        & (finite.mean().abs() > LARGE)
         & (finite.std(correction=0) > 0)
     )
 
@@ -45,8 +45,8 @@ _FEATURES = (
     _replacing("{} has a NaN", "nan", torch.isnan),
     _replacing("{} has an infinity", "inf", torch.isinf),
     _Feature("{} has a large mean", "mean", _has_large_mean, lambda v: v - v.mean()),
-    _Feature("|{}| > ", "large", lambda v: v.isfinite() & (v.abs() > _LARGE), lambda v: _clamped(v, 0, 3)),
-    _Feature("|{}| < ", "small", lambda v: (v != 0) & (v.abs() < _SMALL), lambda v: _clamped(v, 0.5, math.inf)),
+    _Feature("|{}| > ", "large", lambda v: v.isfinite() & (v.abs() > LARGE), lambda v: _clamped(v, 0, 3)),
+    _Feature("|{}| < ", "small", lambda v: (v != 0) & (v.abs() < SMALL), lambda v: _clamped(v, 0.5, math.inf)),
     _replacing("{} has a zero", "zero", lambda v: v == 0),
     _Feature("{} is negative", "negative", lambda v: v < 0, torch.abs),
     _Feature("{} has ties", "ties", _has_ties, lambda v: v + torch.arange(v.numel()).view(v.shape)),
@@ -110,7 +110,7 @@ def _has(name: str, feature: _Feature) -> Callable[[Case], bool]:
 
 
 def _large_ones_positive(values: torch.Tensor) -> torch.Tensor:
-    return torch.where(values.isfinite() & (values < -_LARGE), -values, values)
+    return torch.where(values.isfinite() & (values < -LARGE), -values, values)
 
 
 def _clamped(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
