@@ -117,3 +117,23 @@ def test_a_tiny_element_that_is_wholly_wrong_is_not_put_down_to_single_precision
     result = sweep(spoil, "sin", "atan", dtypes=["float64"])
     assert not any(finding.also for finding in result.findings)
     assert len({finding.id for finding in result.findings}) == len(result.findings) >= 2
+
+
+def test_composites_share_the_finding_of_the_call_inside_them(sweep):
+    names = "rsqrt", "nn.functional.rms_norm", "nn.functional.softsign"
+    result = sweep(lambda op, out, _: out * 1.5 if op is aten.rsqrt else out, *names, cases=38)
+    assert set(grouped(result)) == {names[:2]}
+
+
+def test_a_composite_names_the_call_that_its_fault_comes_from(sweep):
+    result = sweep(lambda op, out, _: out * 1.5 if op is aten.tanh else out, "nn.functional.tanhshrink", cases=38)
+    assert result.findings and all("it comes from aten::tanh" in finding.message for finding in result.findings)
+
+
+def test_a_decomposition_is_not_blamed_for_a_fault_of_the_fused_kernel(sweep):
+    def spoil(op, out, _):
+        return out * 1.5 if op is aten.sigmoid else out + 3 if op is aten.silu else out
+
+    result = sweep(spoil, "sigmoid", "nn.functional.silu", cases=38)
+    assert {finding.op for finding in result.findings} == {"sigmoid", "nn.functional.silu"}
+    assert not any(finding.also for finding in result.findings)

@@ -6,9 +6,13 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
+import torch
+
 from opparity._cases.case import Case
 from opparity._checks.outcome import Mismatch
+from opparity._checks.reference import Reference, Way
 from opparity._checks.runs import BackwardError
+from opparity._checks.subject import Subject
 from opparity._core.errors import summary
 from opparity._core.vocabulary import Check, Status
 from opparity._targets.base import Unsupported
@@ -19,6 +23,7 @@ _DECLINED = re.compile(
     r"derivative for .* is not implemented|does not currently support double backward|@once_differentiable|"
     r"^apply\(\) takes no keyword arguments"
 )
+_ASSERTING = ("cuda", "xpu")
 _STRANGE_KEYWORD = re.compile(r"got an unexpected keyword argument '(\w+)'")
 
 
@@ -57,6 +62,17 @@ def is_refusal(case: Case, error: BaseException) -> bool:
     """Whether the reference refused an invalid call, and did not merely lack a kernel for it."""
     apart = any(tensor.on_host for tensor in case.tensors.values())
     return declined(error) is None and (not apart or "device" in str(error))
+
+
+def may_break_device(subject: Subject, case: Case, device: str) -> bool:
+    """A GPU rejects bad values by an assert that ends its context. What shapes alone rule out is safe."""
+    if torch.device(device).type not in _ASSERTING or any(tensor.on_host for tensor in case.tensors.values()):
+        return False
+    try:
+        Reference(subject, case, Way(device="meta"))
+    except Exception as error:
+        return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
+    return True
 
 
 def raised(case: Case, error: BaseException, checks: frozenset[Check]) -> Mismatch:

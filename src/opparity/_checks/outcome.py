@@ -38,6 +38,8 @@ class Mismatch:
     """How a result is wrong, where that says more than the inputs do: one of the constants above."""
     expected: tuple[str, str] | None = None
     """The dtype and the text of a real number that should have been returned."""
+    values: tuple[str, str] | None = None
+    """The worst element as it came and as it should be, each as the text of a complex number."""
 
     @property
     def kind(self) -> tuple[Check, str]:

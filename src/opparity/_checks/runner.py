@@ -33,9 +33,12 @@ from opparity._judge.precision import grants
 from opparity._targets.base import Died, Refused, Target, Unsupported
 from opparity._targets.eager import Eager
 
-Phase = Literal["reference", "compile", "subject", "judge"]
+Phase = Literal["reference", "compile", "subject", "judge", "fatal"]
 Watch = Callable[[Phase, Sequence[int]], None]
-"""Told what is about to run, by position in the request, so that a crash can be pinned on it."""
+"""Told what is about to run, by position in the request, so that a crash can be pinned on it.
+
+`fatal` is a subject that may corrupt memory. Nothing that the process does afterwards can be trusted.
+"""
 _GRAPHS_KEPT = 8
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
@@ -72,7 +75,8 @@ class Runner:
         outcomes: dict[int, Outcome] = {}
         groups: dict[tuple[Any, ...], list[Pending]] = defaultdict(list)
         with self._surroundings():
-            for position, case in enumerate(cases):
+            last = [_or_error(functools.partial(_is_fatal, subject, case)) is True for case in cases]
+            for position, case in sorted(enumerate(cases), key=lambda pair: last[pair[0]]):
                 started = _or_error(functools.partial(self._start, subject, case, position, checks))
                 if isinstance(started, Outcome):
                     outcomes[position] = started
@@ -101,10 +105,10 @@ class Runner:
     def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | Pending:
         if reason := out_of_scope(subject, case):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
-        fatal = subject.op is not None and subject.op.fatal is not None and subject.op.fatal(case)
-        if fatal and not (self.is_plain_eager(subject) and self._target.timeout is not None):
+        fatal, plain = _is_fatal(subject, case), self.is_plain_eager(subject)
+        if fatal and not (plain and self._target.timeout is not None):
             return Outcome(None, reason="it would crash the reference")
-        self._watch("subject" if self.is_plain_eager(subject) else "reference", [position])
+        self._watch("fatal" if fatal else "subject" if plain else "reference", [position])
         try:
             reference = run_reference(subject, case, self._settings.device)
         except Rejected as rejected:
@@ -122,6 +126,8 @@ class Runner:
     def _rejected(self, subject: Subject, case: Case, position: int, rejection: BaseException) -> Outcome:
         if case.invalid is None or not errors.is_refusal(case, rejection):
             return Outcome(None, reason=f"the reference raises {summary(rejection)}")
+        if self._target.timeout is None and errors.may_break_device(subject, case, self._settings.device):
+            return Outcome(None, reason="rejecting it may leave the device unusable, so it needs a worker")
         self._watch("compile", [position])
         try:
             material = Material.of(case)
@@ -231,6 +237,10 @@ class Runner:
         if reason is not None:
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
         return failed(errors.raised(case, error, checks), member.asked, member.reference)
+
+
+def _is_fatal(subject: Subject, case: Case) -> bool:
+    return subject.op is not None and subject.op.fatal is not None and bool(subject.op.fatal(case))
 
 
 def _parts(groups: list[list[Pending]], error: Exception) -> list[list[list[Pending]]]:

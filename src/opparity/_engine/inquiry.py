@@ -21,6 +21,7 @@ from opparity._engine.sources import Source
 from opparity._explain import carriers, programs, sameness, traits
 from opparity._explain.causes import Cause, Explainer
 from opparity._explain.conditions import Trigger
+from opparity._explain.culprits import Culprit, culprit_of
 from opparity._explain.lab import Budget, Evaluate
 from opparity._store.records import Claim
 from opparity._targets.eager import Eager
@@ -57,9 +58,10 @@ class Inquiry:
         claims: list[Claim] = []
         for found, given, cases in zip(causes, keys, _sizes(causes, sample), strict=True):
             source, cause = (self.source, found) if found.general else self._attributed(found)
-            key, finding = given or self._key(source, cause), None
+            culprit = None if given else self._culprit(source, cause)
+            key, finding = given or self._key(source, cause, culprit), None
             if not is_reported(key) and all(claim.key != key for claim in claims):
-                shared, until = self.shared, self.allowance.confirming
+                shared, until, cause = self.shared, self.allowance.confirming, _with_origin(cause, culprit)
                 finding = replace(
                     finding_for(cause, source, shared.bench, self.lane, shared.folder, until), cases=cases
                 )
@@ -100,12 +102,23 @@ class Inquiry:
         (own,) = replace(self._explainer(Source(call.op)), replay=None, free_shapes=True).causes([failure])
         return Source(call.op), replace(own, members=cause.members)
 
-    def _key(self, source: Source, cause: Cause) -> str:
+    def _culprit(self, source: Source, cause: Cause) -> Culprit | None:
+        failure = cause.failure
+        if not (source.is_catalog_op and cause.trigger.explained) or failure.ran.huge or not failure.mismatch.values:
+            return None
+        try:
+            return self.lane.call(_culprit_of, source, failure)
+        except Lost:
+            return None
+
+    def _key(self, source: Source, cause: Cause, culprit: Culprit | None) -> str:
         """The same operators failing in the same way are one finding, whichever entry generated them."""
         failure, mismatch, trigger = cause.failure, cause.failure.mismatch, cause.trigger
         name = self.name if source is self.source else source.name
         if self._may_share and (general := sameness.general_key(failure)):
             return _hashed(*general)
+        if culprit is not None:
+            return _hashed(*sameness.culprit_key(culprit, trigger))
         if programs.is_generated(failure.case) and trigger.key:
             # Whether a wrong write shows in an input or in an output depends on what the program returns.
             return _hashed(mismatch.check is Check.GRADIENT, mismatch.symptom.replace("input", "output"), *trigger.key)
@@ -166,6 +179,19 @@ def _calls_of(bench: Bench, source: Source, failure: Failure) -> tuple[str, ...]
     return sameness.calls_of(
         bench.subject(source), failure.ran, "meta" if failure.mismatch.symptom in DEATHS else "cpu"
     )
+
+
+def _culprit_of(bench: Bench, source: Source, failure: Failure) -> Culprit | None:
+    bench.allow(bench.target.compile_seconds + (bench.timeout or 0))
+    return culprit_of(bench.subject(source), failure, bench.target)
+
+
+def _with_origin(cause: Cause, culprit: Culprit | None) -> Cause:
+    if culprit is None or culprit.inner is None:
+        return cause
+    mismatch = cause.failure.mismatch
+    mismatch = replace(mismatch, message=f"{mismatch.message}; it comes from {culprit.inner}")
+    return replace(cause, failure=replace(cause.failure, mismatch=mismatch))
 
 
 def _hashed(*key: object) -> str:

@@ -80,9 +80,12 @@ class LocalWorker:
                 stalled = time.time() - (self._folder / "crumb").stat().st_mtime
                 return replace(self._death(self._stop()), stalled=stalled)
             if connection in ready:
-                graphs, self._growth = connection.recv()
+                graphs, self._growth, tainted = connection.recv()
                 self._graphs += graphs
-                return connection.recv_bytes()
+                answer = connection.recv_bytes()
+                if tainted:
+                    self._stop()
+                return answer
         # It closes its end an instant before it has an exit status of its own.
         wait([process.sentinel], 5)
         return self._death(self._stop())

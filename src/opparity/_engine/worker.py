@@ -52,8 +52,13 @@ class _Watch:
         self._doing: tuple[Phase, list[int]] = ("judge", [])
         self.limit, self.compile_seconds = setup.timeout, 0.0
         self.compilations = 0
+        self.tainted = False
 
     def __call__(self, phase: Phase, positions: Sequence[int]) -> None:
+        self.tainted |= phase == "fatal"
+        if self.tainted:
+            # Corrupt memory kills the process wherever it is next used.
+            phase, positions = "subject", positions or self._doing[1]
         if self._doing[0] != "judge" and self._setup.settings.device != "cpu":
             self._leave_if_poisoned()
         self._doing = phase, list(positions)
@@ -103,7 +108,7 @@ def serve(pickled: bytes, folder: Path, root: Path | None, connection: Connectio
             answer = pickle.dumps(_sendable(error))
         allow(0)
         compiles = bench is not None and type(bench.target) is not Eager
-        connection.send((_watch.compilations * compiles, _peak_bytes() - born))
+        connection.send((_watch.compilations * compiles, _peak_bytes() - born, _watch.tainted))
         connection.send_bytes(answer)
 
 

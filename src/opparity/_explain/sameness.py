@@ -6,30 +6,25 @@ result is wrong, and by those conditions of its trigger that do not depend on ho
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from opparity import _torch_private as private
-from opparity._cases.case import Case, leaves
+from opparity._cases.case import Case
 from opparity._cases.material import Material
 from opparity._checks.outcome import GENERAL_MANNERS, Failure
 from opparity._checks.reference import Way, stage
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
 from opparity._core.vocabulary import Check
-from opparity._explain import edits
+from opparity._explain import edits, kernels
 from opparity._explain.conditions import Trigger
+from opparity._explain.culprits import Culprit
 
-_PLUMBING = re.compile(r"clone|to_copy|copy|where|masked_fill|fill|zero|unsafe_view|local_scalar_dense|new_.*|.*_like")
-_SPELLING = re.compile(r"^_+|_+$|^special_|^linalg_|^native_|\dd(?=_|$)|_with_indices|_legit.*|_copy$")
-_ONE_KERNEL = dict.fromkeys(("amax", "amin", "aminmax", "min"), "max") | {"argmin": "argmax", "cummin": "cummax"}
-_ONE_KERNEL |= {"minimum": "maximum", "fmin": "fmax", "clamp_min": "clamp", "clamp_max": "clamp", "nanmedian": "median"}
-_TELLING_VALUES = ("nan", "inf", "large", "small", "mean", "special")
-_INCIDENTAL = ("values", "zero", "negative", "ties", "float", "integer", "complex")
+_NON_FINITE = ("nan", "inf", "special")
+_INCIDENTAL = ("values", "zero", "negative", "ties", "large", "small", "mean", "float", "integer", "complex")
 """Which of these a trigger names depends on where shrinking happened to stop."""
-_FACTORS = ("alpha", "beta", "value", "p", "ord", "ignore_index", "padding_idx")
 _SPECIFIC_WORDS = 6
 
 
@@ -54,10 +49,21 @@ def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[
     if symptom == "input value":
         # An in-place form shows in its receiver what the function shows in its result.
         check, symptom = Check.FORWARD, "output value"
-    left_out = (*_INCIDENTAL, *_TELLING_VALUES * bool(mismatch.manner), *("keyword",) * (not with_keywords))
-    kept = (key for key in trigger.key if key.partition(" ")[0] not in left_out)
-    words = {key.partition(" ")[0] if key.startswith(("layout", "placed", *_TELLING_VALUES)) else key for key in kept}
-    return str(check), symptom, mismatch.manner, _category(failure.ran.dtype), *sorted(words)
+    left_out = (*_NON_FINITE * bool(mismatch.manner), *("keyword",) * (not with_keywords))
+    return str(check), symptom, mismatch.manner, _category(failure.ran.dtype), *_conditions(trigger, left_out)
+
+
+def culprit_key(culprit: Culprit, trigger: Trigger) -> tuple[str, ...]:
+    """The same whether the call was made directly or inside a composite, whose trigger speaks of other operands."""
+    left_out = (*_NON_FINITE, "keyword", "frozen", "method")
+    return culprit.kernel, _category(culprit.dtype), culprit.operands, *_conditions(trigger, left_out)
+
+
+def _conditions(trigger: Trigger, left_out: tuple[str, ...]) -> list[str]:
+    kept = (key for key in trigger.key if key.partition(" ")[0] not in (*_INCIDENTAL, *left_out))
+    return sorted(
+        {key.partition(" ")[0] if key.startswith(("layout", "placed", *_NON_FINITE)) else key for key in kept}
+    )
 
 
 def _category(dtype: torch.dtype | None) -> str:
@@ -89,23 +95,8 @@ class _Calls(private.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = _SPELLING.sub("", _SPELLING.sub("", private.op_name(op).partition("::")[2]))
-        arguments = dict(zip((p.name for p in private.parameters(op)), args, strict=False)) | kwargs
-        tensors = leaves(arguments, torch.Tensor)
-        # A module's count of its batches is no part of its work.
-        idle = op.is_view or _PLUMBING.fullmatch(name) or all(not t.ndim and t.dtype == torch.int64 for t in tensors)
-        if name != "detach":
-            words = " ".join([_ONE_KERNEL.get(name, name), *_modes(op, arguments)])
-            (self.others if idle else self.working).add(words)
+        if kernels.name_of(op) != "detach":
+            (self.others if kernels.is_idle(op, args, kwargs) else self.working).add(
+                kernels.described(op, args, kwargs)
+            )
         return op(*args, **kwargs)
-
-
-def _modes(op: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
-    for parameter in private.parameters(op):
-        value = arguments.get(parameter.name, parameter.default)
-        if parameter.name == "keepdim" or value is None or value is False or value == "":
-            continue
-        if isinstance(value, bool | str) or (type(value) is int and re.search("mode|reduction", parameter.name)):
-            yield f"{parameter.name}={value}"
-        elif parameter.name.endswith("_override") or (parameter.name in _FACTORS and value != parameter.default):
-            yield parameter.name

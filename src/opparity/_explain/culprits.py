@@ -1,0 +1,221 @@
+"""Finds the one ATen call inside a composite that accounts for its wrong value.
+
+On a target, a call is the culprit if the reference goes wrong in the same way once it is handed the target's result for
+that call. In plain eager, it is one whose float64 result puts the reference right. Decompositions are followed, since
+compilers and exporters follow them too, and the innermost culprit counts.
+"""
+
+import cmath
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opparity import _torch_private as private
+from opparity._cases.case import leaves, substitute
+from opparity._cases.material import Material
+from opparity._checks import subject as subjects
+from opparity._checks.graph import Graph
+from opparity._checks.outcome import Failure
+from opparity._checks.portable import scaled_copy
+from opparity._checks.reference import Reference, Way
+from opparity._checks.subject import Subject
+from opparity._explain import kernels
+from opparity._judge.observation import as_tensor, identical
+from opparity._judge.precision import wide
+from opparity._targets.base import Target
+from opparity._targets.eager import Eager
+
+_DEEPEST, _MOST_CALLS = 3, 16
+_CLOSE = 0.1
+"""The share of the error that a culprit may leave unexplained."""
+Path = tuple[int, ...]
+"""A call's number in the reference, then its number in each decomposition on the way to it."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    kernel: str
+    dtype: torch.dtype | None
+    operands: str
+    """`nan` or `inf` if they hold one."""
+    inner: str | None
+    """The operator's name, unless it is all that the case calls."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    path: Path
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | None:
+    """None if no single call accounts for it, as when the fault lies in a fusion or in a sharding rule."""
+    if failure.mismatch.values is None or failure.random or failure.ran.placement:
+        return None
+    plain = type(target) is Eager and target.device == "cpu"
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
+            return _search(Reference(subject, failure.ran, Way()), failure, None if plain else target)
+    except Exception:
+        return None
+
+
+def _search(reference: Reference, failure: Failure, target: Target | None) -> Culprit | None:
+    staged = reference.experiment()
+    with _Listing((), [], _DEEPEST if target else 1) as listing:
+        staged.run()
+    calls = sorted(listing.calls, key=lambda call: -len(call.path))[-_MOST_CALLS:]
+    if len(calls) == 1 and _is_whole(failure):
+        return _named(calls[0], whole=True)
+    others = _on_target(calls, target) if target else [_in_float64(call) for call in calls]
+    for call, other in zip(calls, others, strict=True):
+        if other is not None and _differs(call.result, other):
+            staged = reference.experiment()
+            with _Swapping(call.path, other):
+                if _moved(reference.eager.seen, staged.run(), failure, towards_got=target is not None):
+                    return _named(call, whole=len(call.path) == 1 == sum(len(c.path) == 1 for c in calls))
+    return None
+
+
+def _is_whole(failure: Failure) -> bool:
+    """Whether the case is one call and no more, so that there is nothing to try."""
+    return failure.ran.backward is None and failure.ran.producer is None and failure.ran.program is None
+
+
+def _named(call: _Call, whole: bool) -> Culprit:
+    tensors = leaves((call.args, call.kwargs), torch.Tensor)
+    dtypes = sorted((t.dtype for t in tensors), key=lambda dtype: not (dtype.is_floating_point or dtype.is_complex))
+    held = "nan" if any(t.isnan().any() for t in tensors) else "inf" * any(t.isinf().any() for t in tensors)
+    kernel = kernels.described(call.op, call.args, call.kwargs)
+    return Culprit(kernel, next(iter(dtypes), None), held, None if whole else private.op_name(call.op))
+
+
+class _Listing(private.DispatchMode):
+    def __init__(self, path: Path, calls: list[_Call], depth: int) -> None:
+        super().__init__()
+        self.calls, self._path, self._depth, self._count = calls, path, depth, 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, path = kwargs or {}, (*self._path, self._count)
+        self._count += 1
+        pure = private.functional_form(op)
+        if pure is None or not private.op_name(op).startswith("aten::") or kernels.is_idle(op, args, kwargs):
+            return op(*args, **kwargs)
+        outs = {parameter.name for parameter in private.parameters(op) if parameter.is_out}
+        own, keywords = _copied(args), _copied({name: v for name, v in kwargs.items() if name not in outs})
+        result = op(*args, **kwargs)
+        self.calls.append(_Call(path, pure, own, keywords, _copied(result)))
+        if len(path) < self._depth and (decomposition := private.decomposition(pure)):
+            inner: list[_Call] = []
+            try:
+                with _Listing(path, inner, self._depth):
+                    decomposition(*_copied(own), **_copied(keywords))
+            except Exception:
+                # Decompositions are written for tracing, and reject some real calls.
+                inner = []
+            self.calls += inner
+        return result
+
+
+class _Swapping(private.DispatchMode):
+    """Gives the call at the end of `path` another result."""
+
+    def __init__(self, path: Path, result: Any) -> None:
+        super().__init__()
+        self._path, self._result, self._count = path, result, 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, mine = kwargs or {}, self._count == self._path[0]
+        self._count += 1
+        if not mine:
+            return op(*args, **kwargs)
+        others = self._result
+        if len(self._path) > 1:
+            outs = {parameter.name for parameter in private.parameters(op) if parameter.is_out}
+            decomposition: Any = private.decomposition(private.functional_form(op))
+            own, keywords = _copied(args), _copied({name: v for name, v in kwargs.items() if name not in outs})
+            with _Swapping(self._path[1:], self._result):
+                others = decomposition(*own, **keywords)
+        result = op(*args, **kwargs)
+        for tensor, other in zip(_tensors(result), _tensors(others), strict=False):
+            if tensor.shape == other.shape:
+                tensor.copy_(other)
+        return result
+
+
+def _on_target(calls: Sequence[_Call], target: Target) -> list[Any]:
+    """Each call's result, or None if the target does not take it."""
+    batched = min(len(calls), target.batch_size)
+    try:
+        if len(calls) == batched:
+            return list(_in_one_graph(calls, target))
+    except Exception:
+        if len(calls) == 1:
+            return [None]
+    return [*_on_target(calls[: len(calls) // 2], target), *_on_target(calls[len(calls) // 2 :], target)]
+
+
+def _in_one_graph(calls: Sequence[_Call], target: Target) -> Iterator[list[torch.Tensor | None]]:
+    members = []
+    for call in calls:
+        kwargs = substitute(call.kwargs, torch.device, lambda _: torch.device(target.device))
+        part = subjects.for_inputs(_calling(call.op), call.args, kwargs, None, 0, "part")
+        assert part.case is not None
+        members.append((part, part.case, Material.of(part.case)))
+    runs = Graph(target, members).run([material for *_, material in members], [{} for _ in members], 0) if calls else []
+    for run in runs:
+        yield [as_tensor(value) for value in run.of_kind("output").values()]
+
+
+def _calling(op: Any) -> Any:
+    return lambda *args, **kwargs: op(*args, **kwargs)
+
+
+def _in_float64(call: _Call) -> Any:
+    args, kwargs = substitute((call.args, call.kwargs), torch.Tensor, lambda t: t.to(wide(t.dtype)).contiguous())
+    try:
+        return call.op(*_copied(args), **substitute(kwargs, torch.dtype, wide))
+    except Exception:
+        return None
+
+
+def _differs(result: Any, other: Any) -> bool:
+    pairs = zip(_tensors(result), _tensors(other), strict=False)
+    return any(a.shape == b.shape and not identical(a, b.to(a.dtype)) for a, b in pairs)
+
+
+def _moved(before: Mapping[Any, Any], after: Mapping[Any, Any], failure: Failure, towards_got: bool) -> bool:
+    """Whether the worst element of the failure went from one of its two values to the other."""
+    mismatch = failure.mismatch
+    got, expected = map(complex, mismatch.values or ())
+    goal, start = (got, expected) if towards_got else (expected, got)
+
+    def arrived(value: Any) -> bool:
+        tensor = as_tensor(value)
+        if tensor is None or tuple(tensor.shape) != mismatch.shape:
+            return False
+        number = complex(tensor[mismatch.index].item())
+        if not cmath.isfinite(goal):
+            return number == goal or (cmath.isnan(goal) and cmath.isnan(number))
+        return abs(number - goal) <= _CLOSE * (abs(start - goal) if cmath.isfinite(start) else abs(goal))
+
+    return any(arrived(value) and not arrived(before.get(slot)) for slot, value in after.items())
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    return leaves([tuple(result) if isinstance(result, tuple) else result], torch.Tensor)
+
+
+def _copied(value: Any) -> Any:
+    """With the same strides, since a fault may need them."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return scaled_copy(tensor.detach().resolve_conj().resolve_neg())
+
+    return substitute(tuple(value) if isinstance(value, tuple) else value, torch.Tensor, copy)

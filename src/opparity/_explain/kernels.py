@@ -1,0 +1,47 @@
+"""Names for ATen calls that are the same for every spelling of one kernel, and differ between its modes."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opparity import _torch_private as private
+from opparity._cases.case import leaves
+
+_PLUMBING = re.compile(r"clone|to_copy|copy|where|masked_fill|fill|zero|unsafe_view|local_scalar_dense|new_.*|.*_like")
+_SPELLING = re.compile(r"^_+|_+$|^special_|^linalg_|^native_|\dd(?=_|$)|_with_indices|_legit.*|_copy$|_[cr]2[cr]$")
+_ONE_KERNEL = dict.fromkeys(("amax", "amin", "aminmax", "min"), "max") | {"argmin": "argmax", "cummin": "cummax"}
+_ONE_KERNEL |= {"minimum": "maximum", "fmin": "fmax", "clamp_min": "clamp", "clamp_max": "clamp", "nanmedian": "median"}
+_ONE_KERNEL |= {"triu": "tril", "sub": "add", "rsub": "add", "var_mean": "var", "std": "var", "std_mean": "var"}
+_FACTORS = ("alpha", "beta", "value", "p", "ord", "ignore_index", "padding_idx")
+_NO_MODE = ("keepdim", "forward", "onesided", "descending", "largest", "sorted")
+"""These choose between mirror images of one algorithm."""
+
+
+def name_of(op: Any) -> str:
+    name = _SPELLING.sub("", _SPELLING.sub("", private.op_name(op).partition("::")[2]))
+    return _ONE_KERNEL.get(name, name)
+
+
+def described(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """The kernel with the modes that it is given."""
+    arguments = dict(zip((p.name for p in private.parameters(op)), args, strict=False)) | dict(kwargs)
+    return " ".join([name_of(op), *_modes(op, arguments)])
+
+
+def is_idle(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it only hands values on. A module's count of its batches is no part of its work either."""
+    counts = all(not t.ndim and t.dtype == torch.int64 for t in leaves((args, kwargs), torch.Tensor))
+    return bool(op.is_view or _PLUMBING.fullmatch(name_of(op)) or counts)
+
+
+def _modes(op: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
+    for parameter in private.parameters(op):
+        value = arguments.get(parameter.name, parameter.default)
+        if parameter.name in _NO_MODE or value is None or value is False or value == "":
+            continue
+        if isinstance(value, bool | str) or (type(value) is int and re.search("mode|reduction", parameter.name)):
+            yield f"{parameter.name}={value}"
+        elif parameter.name.endswith("_override") or (parameter.name in _FACTORS and value != parameter.default):
+            yield parameter.name
