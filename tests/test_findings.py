@@ -39,7 +39,7 @@ class TestTriggers:
             return x.dtype == torch.float32 and x.numel() >= 8 and bool((x.nan_to_num(0, 0, 0).abs() > 1e19).any())
 
         finding = only_finding(search("tanh", faulty(torch.tanh, when)))
-        assert re.fullmatch(r"only when: float32, \|x\| > (1e19|9\.\de18), 8 or more elements", finding.trigger)
+        assert re.fullmatch(r"only when: float32, \|x\| > (1e19|9\.\de18), x has 8 or more elements", finding.trigger)
         assert (finding.call, finding.severity) == ("tanh(x) with x: float32[8]", "edge")
         assert finding.cases > 1
 
@@ -152,3 +152,16 @@ def test_users_text_stays_text_in_a_repro():
     finding = only_finding(result)
     assert finding.repro_confirmed, finding.repro.read_text()
     assert re.fullmatch(r"[\w-]+\.py", finding.repro.name)
+
+
+@pytest.mark.usefixtures("unconfirmed")
+@pytest.mark.parametrize(
+    ("op", "when", "trigger"),
+    [
+        ("tanh", lambda x: x.ndim == 0, "only when: x is 0-d"),
+        ("linalg.matrix_power", lambda x, n: n == 0, "only when: argument 2 is 0"),
+    ],
+)
+def test_a_trigger_names_what_is_special_about_the_plainest_call(op, when, trigger):
+    function = torch.tanh if op == "tanh" else torch.linalg.matrix_power
+    assert only_finding(search(op, faulty(function, when), dtypes=["float32"], cases=200)).trigger == trigger

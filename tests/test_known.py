@@ -150,7 +150,7 @@ def test_a_known_edge_case_does_not_hide_a_wrong_result(home, written):
     assert result.counts[Status.KNOWN]
     (finding,) = result.findings
     assert finding.severity == "wrong"
-    assert re.fullmatch(r"only when: 4\d or more elements", finding.trigger)
+    assert re.fullmatch(r"only when: x has 4\d or more elements", finding.trigger)
 
 
 def test_a_crash_is_hidden_only_by_an_entry_that_names_it(home, tmp_path):

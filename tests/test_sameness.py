@@ -137,3 +137,19 @@ def test_a_decomposition_is_not_blamed_for_a_fault_of_the_fused_kernel(sweep):
     result = sweep(spoil, "sigmoid", "nn.functional.silu", cases=38)
     assert {finding.op for finding in result.findings} == {"sigmoid", "nn.functional.silu"}
     assert not any(finding.also for finding in result.findings)
+
+
+def test_a_fault_met_in_float64_is_not_put_down_to_a_target_that_narrows_it(sweep):
+    def spoil(op, out, _):
+        out = out.float().double() if out.dtype == torch.float64 else out
+        return out + 1 if op is aten.sin else out
+
+    result = sweep(spoil, "sin", dtypes=["float64"], cases=38)
+    assert any("any operator" not in finding.trigger and finding.severity == "wrong" for finding in result.findings)
+
+
+def test_kernels_that_compare_share_one_finding_for_dropping_nan(sweep):
+    def spoil(op, out, _):
+        return out.nan_to_num(0, torch.inf, -torch.inf) if op in (aten.relu, aten.amax) else out
+
+    assert grouped(sweep(spoil, "nn.functional.relu", "amax")) == [("nn.functional.relu", "amax")]

@@ -7,12 +7,13 @@ import torch
 
 from opparity._cases.case import dtype_name
 from opparity._checks import opinions
-from opparity._checks.outcome import LEFT_WIDE, Mismatch
+from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Mismatch
 from opparity._checks.proofs import fact_mismatch, source
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
 from opparity._judge.observation import Observation, Slot, as_tensor, is_numpy
 
+_IN_FLOAT32 = {torch.float16: LEFT_WIDE, torch.bfloat16: LEFT_WIDE, torch.float64: SINGLE_PRECISION}
 _COMPARABLE = (type(None), bool, int, str, bytes, torch.dtype)
 
 
@@ -55,8 +56,7 @@ def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expect
     if mine.dtype != theirs.dtype and (strict or _category(mine.dtype) != _category(theirs.dtype)):
         shown = dtype_name(mine.dtype), dtype_name(theirs.dtype)
         mismatch = fact_mismatch(check, "dtype", f"dtype of {name}", *shown, f"{read}.dtype", str(theirs.dtype))
-        left_wide = mine.dtype == torch.float32 and theirs.dtype in (torch.float16, torch.bfloat16)
-        return replace(mismatch, manner=LEFT_WIDE * left_wide)
+        return replace(mismatch, manner=_IN_FLOAT32.get(theirs.dtype, "") * (mine.dtype == torch.float32))
     return None
 
 

@@ -74,16 +74,18 @@ class Inquiry:
         if not self._may_share:
             return {}
         groups: dict[tuple[str, ...], list[Failure]] = {}
-        dtypes = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD))
+        own = self._evaluator(self.source)
+        dtypes = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD), own)
         for failure in failures:
-            if key := ("uncarried", dtypes[id(failure)]) if id(failure) in dtypes else sameness.general_key(failure):
+            if key := carriers.key_of(dtypes[id(failure)]) if id(failure) in dtypes else sameness.general_key(failure):
                 groups.setdefault(key, []).append(failure)
         causes = {}
         for key, members in groups.items():
             cause = Cause(members[0], Trigger(otherwise="not looked for"))
             if not is_reported(_hashed(*key)):
                 cause = self._explainer(self.source).plainest(members)
-            trigger = carriers.trigger(cause.trigger, key[1]) if key[0] == "uncarried" else cause.trigger
+            dtype = next((dtypes[id(member)] for member in members if id(member) in dtypes), None)
+            trigger = carriers.trigger(cause.trigger, dtype) if dtype else cause.trigger
             causes[_hashed(*key)] = Cause(cause.failure, trigger, members, general=True)
         return causes
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from opparity._cases.case import Case, Drawn, Tensor, dtype_name, leaves
+from opparity._cases.values import values_of, with_values
 from opparity._catalog.op import FLOATS
 from opparity._checks.outcome import Failure
 from opparity._explain import edits
@@ -22,6 +23,7 @@ _LAYOUT_WORDS = {
     "channels_last": "is channels-last",
     "given": "has the given strides",
 }
+_MOST_NEIGHBOURS = 8
 _FORM_WORDS = {"method": "called as a method", "inplace": "in place", "out": "with out="}
 _MODE_WORDS = {"twice": "backward runs twice", "second": "create_graph=True", "checkpoint": "under checkpointing"}
 _MODE_WORDS |= {"reentrant": "under reentrant checkpointing"}
@@ -44,14 +46,43 @@ def trigger_of(lab: Lab, failure: Failure) -> Trigger:
     if case.placement and not any(condition.key.startswith("placed") for condition in structural):
         structural += _sharded_at_all(lab, case)
     values = value_conditions(lab, case)
-    return Trigger(
-        [
-            *_dtype_condition(case, clean, failing, bool(values)),
-            *values,
-            *structural,
-            *_size_condition(case, lab.passing),
-        ]
-    )
+    found = [*_dtype_condition(case, clean, failing, bool(values)), *values, *structural]
+    found += _size_condition(case, lab.passing)
+    return Trigger(found or _of_the_plainest_call(lab, case))
+
+
+def _of_the_plainest_call(lab: Lab, case: Case) -> list[Condition]:
+    """Where nothing can be taken away, the fault may lie in being so plain, or in an argument that is required.
+
+    These only describe the smallest case. They have no key and exclude no failure.
+    """
+    probes = list(_neighbours(case))[:_MOST_NEIGHBOURS]
+    outcomes = lab.outcomes([probe for _, probe in probes])
+    texts = dict.fromkeys(text for (text, _), outcome in zip(probes, outcomes, strict=True) if passed(outcome))
+    return [Condition(text, "", lambda _: True) for text in texts]
+
+
+def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
+    if case.program is not None:
+        return
+    if made := case.construction:
+        for name, value in made.kwargs.items():
+            rest = {key: other for key, other in made.kwargs.items() if key != name}
+            yield f"{name}={value!r}", replace(case, construction=replace(made, kwargs=rest))
+        mode = "training" if made.training else "eval"
+        yield f"in {mode} mode", replace(case, construction=replace(made, training=not made.training))
+    for position, value in enumerate(case.args):
+        if type(value) in (bool, int):
+            args = (
+                *case.args[:position],
+                (not value) if type(value) is bool else value + 1,
+                *case.args[position + 1 :],
+            )
+            yield f"argument {position + 1} is {value}", replace(case, args=args)
+    scalars = [name for name, tensor in case.arguments.items() if not tensor.ndim and tensor.storage is None]
+    for name in scalars:
+        tensor = case.tensors[name]
+        yield f"{name} is 0-d", case.with_tensor(name, with_values(tensor, values_of(tensor)[None]))
 
 
 def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
@@ -161,7 +192,8 @@ def _size_condition(case: Case, passing: Sequence[Case]) -> list[Condition]:
     )
     if size < 4 or not any(smaller):
         return []
-    return [Condition(f"{size} or more elements", "", lambda other: _largest(other) >= size * 0.5)]
+    name = next(name for name, tensor in case.arguments.items() if tensor.numel == size)
+    return [Condition(f"{name} has {size} or more elements", "", lambda other: _largest(other) >= size * 0.5)]
 
 
 def _largest(case: Case) -> int:

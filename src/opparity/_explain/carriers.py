@@ -6,7 +6,8 @@ import torch
 
 from opparity._cases.case import HUGE, Case, Tensor, dtype_name
 from opparity._cases.values import values_of, with_values
-from opparity._checks.outcome import Failure
+from opparity._checks.outcome import SINGLE_PRECISION, Failure
+from opparity._explain import edits
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.lab import Evaluate
 
@@ -14,17 +15,38 @@ CARRIERS = ("neg", "flip")
 """Both must fail, so that a fault in one of them is not taken for the target's."""
 _LENGTH = 32
 """All probes of a dtype have one signature, so they cost one graph."""
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _SYMPTOMS = ("output value", "input value", "dtype")
 
 
-def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate]) -> dict[int, str]:
-    """By a failure's `id`, the first dtype whose values in it the target spoils in the simplest calls."""
+def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate], own: Evaluate) -> dict[int, str]:
+    """By a failure's `id`, the first dtype whose values in it the target spoils in the simplest calls.
+
+    `own` evaluates the operator that failed. A call that fails in a narrower dtype too has a fault of its own.
+    """
     probes = [(failure, tensor) for failure in failures for tensor in _probes(failure)]
     for name in CARRIERS:
         cases = [Case(name, (tensor, *[(0,)] * (name == "flip"))) for _, tensor in probes]
         outcomes = evaluator(name)(cases) if cases else []
         probes = [probe for probe, outcome in zip(probes, outcomes, strict=True) if outcome.failure]
-    return {id(failure): dtype_name(tensor.dtype) for failure, tensor in reversed(probes)}
+    found = {id(failure): (failure, tensor.dtype) for failure, tensor in reversed(probes)}
+    narrowed = {key: case for key, (failure, dtype) in found.items() if (case := _narrowed(failure, dtype))}
+    outcomes = dict(zip(narrowed, own(list(narrowed.values())) if narrowed else (), strict=True))
+    return {
+        key: dtype_name(dtype) for key, (_, dtype) in found.items() if key not in outcomes or not outcomes[key].failure
+    }
+
+
+def _narrowed(failure: Failure, dtype: torch.dtype) -> Case | None:
+    """Only for an error that is too large to be that of a narrower float."""
+    gross = dtype in _NARROWER and not failure.mismatch.small and failure.mismatch.symptom != "dtype"
+    case = edits.in_dtype([dtype], _NARROWER[dtype])(failure.case) if gross else None
+    return None if case == failure.case else case
+
+
+def key_of(dtype: str) -> tuple[str, ...]:
+    """A target that narrows its inputs and one that narrows its arithmetic have one thing wrong."""
+    return (SINGLE_PRECISION,) if getattr(torch, dtype) in _NARROWER else ("uncarried", dtype)
 
 
 def trigger(found: Trigger, dtype: str) -> Trigger:

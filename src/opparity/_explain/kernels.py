@@ -14,6 +14,12 @@ _SPELLING = re.compile(r"^_+|_+$|^special_|^linalg_|^native_|\dd(?=_|$)|_with_in
 _ONE_KERNEL = dict.fromkeys(("amax", "amin", "aminmax", "min"), "max") | {"argmin": "argmax", "cummin": "cummax"}
 _ONE_KERNEL |= {"minimum": "maximum", "fmin": "fmax", "clamp_min": "clamp", "clamp_max": "clamp", "nanmedian": "median"}
 _ONE_KERNEL |= {"triu": "tril", "sub": "add", "rsub": "add", "var_mean": "var", "std": "var", "std_mean": "var"}
+_CONVENTIONS = {
+    "order": "gt ge lt le",
+    "truth": "all any logical_and logical_or logical_xor logical_not count_nonzero bool",
+    "extreme": "max maximum argmax cummax sort topk kthvalue clamp relu hardtanh threshold max_pool adaptive_max_pool",
+}
+_CONVENTION_OF = {name: convention for convention, names in _CONVENTIONS.items() for name in names.split()}
 _FACTORS = ("alpha", "beta", "value", "p", "ord", "ignore_index", "padding_idx")
 _NO_MODE = ("keepdim", "forward", "onesided", "descending", "largest", "sorted")
 """These choose between mirror images of one algorithm."""
@@ -27,13 +33,22 @@ def name_of(op: Any) -> str:
 def described(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The kernel with the modes that it is given."""
     arguments = dict(zip((p.name for p in private.parameters(op)), args, strict=False)) | dict(kwargs)
-    return " ".join([name_of(op), *_modes(op, arguments)])
+    return "bool" if _casts_to_bool(op, kwargs) else " ".join([name_of(op), *_modes(op, arguments)])
+
+
+def convention_of(kernel: str) -> str:
+    """What a comparison makes of NaN or infinity is one decision of a backend's, however many kernels compare."""
+    return _CONVENTION_OF.get(kernel.partition(" ")[0], kernel)
 
 
 def is_idle(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether it only hands values on. A module's count of its batches is no part of its work either."""
     counts = all(not t.ndim and t.dtype == torch.int64 for t in leaves((args, kwargs), torch.Tensor))
-    return bool(op.is_view or _PLUMBING.fullmatch(name_of(op)) or counts)
+    return bool(op.is_view or _PLUMBING.fullmatch(name_of(op)) or counts) and not _casts_to_bool(op, kwargs)
+
+
+def _casts_to_bool(op: Any, kwargs: Mapping[str, Any]) -> bool:
+    return private.op_name(op) == "aten::_to_copy" and kwargs.get("dtype") == torch.bool
 
 
 def _modes(op: Any, arguments: Mapping[str, Any]) -> Iterator[str]:

@@ -56,7 +56,8 @@ def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[
 def culprit_key(culprit: Culprit, trigger: Trigger) -> tuple[str, ...]:
     """The same whether the call was made directly or inside a composite, whose trigger speaks of other operands."""
     left_out = (*_NON_FINITE, "keyword", "frozen", "method")
-    return culprit.kernel, _category(culprit.dtype), culprit.operands, *_conditions(trigger, left_out)
+    kernel = kernels.convention_of(culprit.kernel) if culprit.operands else culprit.kernel
+    return kernel, _category(culprit.dtype), culprit.operands, *_conditions(trigger, left_out)
 
 
 def _conditions(trigger: Trigger, left_out: tuple[str, ...]) -> list[str]:

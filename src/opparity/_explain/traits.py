@@ -133,7 +133,7 @@ def _stated(cause: Cause) -> frozenset[str]:
 
 def _least_elements(trigger: Trigger) -> int:
     """Half of what the smallest case needs, since shrinking does not find the very smallest."""
-    sizes = (re.fullmatch(r"(\d+) or more elements", condition.text) for condition in trigger.conditions)
+    sizes = (re.fullmatch(r"\S+ has (\d+) or more elements", condition.text) for condition in trigger.conditions)
     least = max((size_class(int(size[1]) // 2) for size in sizes if size), default=0)
     return 2**31 if "huge" in trigger.key else least
 

@@ -73,8 +73,16 @@ def value_conditions(lab: Lab, case: Case) -> list[Condition]:
         return conditions
     redrawn = edits.redrawn(case)
     if redrawn != case and passed(lab.outcomes([redrawn])[0]):
-        return [Condition("with particular values", "values", lambda _: True)]
+        return [Condition(_particular_values(case), "values", lambda _: True)]
     return []
+
+
+def _particular_values(case: Case) -> str:
+    """Those of a tensor that shrank to one number can be given."""
+    numbers = {name: _numbers(t).unique() for name, t in case.arguments.items() if t.dtype.is_floating_point}
+    if not numbers or any(len(values) != 1 for values in numbers.values()):
+        return "with particular values"
+    return "at values such as " + " and ".join(f"{name} = {values.item():.7g}" for name, values in numbers.items())
 
 
 def _features(spec: Tensor) -> Iterator[_Feature]:

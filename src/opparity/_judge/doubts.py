@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opparity._cases.case import leaves
+from opparity._judge.definitions import open_question
 from opparity._judge.invoking import Arguments, invoke
 from opparity._judge.precision import accumulator, inexact
 from opparity._judge.tape import Node
@@ -29,6 +30,7 @@ class Audit:
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
         self.depth = max(self.depth, meaning.depth)
+        self.doubt = open_question(node, arguments) or self.doubt
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
             tied = _has_ties(leaves(arguments, (torch.Tensor, int, float)), meaning.pointwise)

@@ -58,6 +58,11 @@ class Envelope:
         return self._spread(Style(self._seed, limited=True, inside=inside, rounded=True) for inside in (False, True))
 
     @cached_property
+    def coarse(self) -> Values:
+        """How far each element moves if half-precision kernels do not widen their steps."""
+        return self._spread(self._style(500 + n, inside=True, coarse=True) for n in range(_FIRST_RERUNS))
+
+    @cached_property
     def drift(self) -> Values:
         """How far adding up every sum term by term moves each element."""
         return self._spread(Style(self._seed, in_order=True, inside=inside) for inside in (False, True))

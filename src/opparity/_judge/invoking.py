@@ -12,6 +12,7 @@ from opparity._judge.tape import Node, Ref, result_tensors
 
 Arguments = dict[str, Any]
 Results = list[Any]
+_MOST_STEPS = 4096
 
 
 def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None = None) -> Results:
@@ -49,6 +50,9 @@ def widened(node: Node, arguments: Arguments) -> Arguments:
             info = torch.finfo(result.dtype)
             for name, default in (("posinf", info.max), ("neginf", info.min)):
                 arguments[name] = default if arguments.get(name) is None else arguments[name]
+    if node.semantics.name == "polygamma" and arguments["n"] > 1:
+        # Its series takes a step for each unit below zero, except at a pole, where the judge has no opinion.
+        arguments["self"] = torch.where((x := arguments["self"]).double() > -_MOST_STEPS, x, x.floor())
     if arguments.get("half_to_float"):
         arguments["half_to_float"] = False
     return arguments

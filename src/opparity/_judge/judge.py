@@ -197,6 +197,12 @@ class Judge:
         if c.eager is not None and not (wrong := wrong & c.eager_within(spread)).any():
             # A kernel that reads out of bounds gives other garbage each time, so a subject that calls it differs too.
             return Verdict(doubt="eager is wrong at the same elements, so the subject may only share its fault")
+        if (
+            c.eager is None
+            and inexact(c.dtype)
+            and (c.error <= allowed + c.allowed(envelope.coarse[slot]))[wrong].all()
+        ):
+            return Verdict(doubt="PyTorch's kernel may round every step to half precision, which explains the error")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
             return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
         deviation = deviation_of(c, wrong, allowed, self._scale(slot, c))

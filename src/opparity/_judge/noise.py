@@ -26,6 +26,8 @@ class Style:
     """Fused operators also round inside, as their decompositions do."""
     limited: bool = False
     """Intermediates overflow and underflow as they would in working precision."""
+    coarse: bool = False
+    """The steps inside an operator round to its narrowest operand, where they otherwise keep to float32."""
     in_order: bool = False
     """Sums are added up term by term in the accumulator's precision."""
 

@@ -2,33 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from opparity import _torch_private as private
 from opparity._cases.case import leaves, substitute
+from opparity._judge.expansions import expansions
 from opparity._judge.invoking import Arguments, Results, invoke, widened
 from opparity._judge.memory import Diverged, Memory
 from opparity._judge.noise import Noise, Style, all_finite, limit, rms
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
 from opparity._judge.semantics import argument
-from opparity._judge.tape import Node, Recorder, Ref, Tape
+from opparity._judge.tape import Node, Ref, Tape
 from opparity._judge.tiling import Tiling
 
 Inspect = Callable[[Node, Arguments], Arguments]
 _HALF_SUBNORMAL = 2.0**-25
-
-
-@dataclass(frozen=True)
-class _Expansion:
-    """A fused operator's decomposition, recorded on the arguments that the operator first had."""
-
-    tape: Tape
-    results: list[Ref]
-    exact: list[torch.Tensor]
 
 
 class Replay:
@@ -90,7 +81,7 @@ class Replay:
         size = math.prod(rms(t, tuple(range(t.ndim))).sum().item() for t in (incoming, *others[:sampled]))
         # Cubic weights have slopes of up to 4, and a grid's coordinates span the whole axis.
         size *= 4 * max(others[0].shape[2:]) if sampled else 1
-        amount = size * math.sqrt(node.semantics.depth) * unit(accumulator(self._working(node)))
+        amount = size * math.sqrt(node.semantics.depth) * unit(self._inner(node))
         return [
             self._noise.absolute(values, amount) if place == sampled and values is not None else values
             for place, values in enumerate(results)
@@ -123,6 +114,13 @@ class Replay:
     def _working(self, node: Node) -> torch.dtype:
         """The coarsest floating dtype among the results."""
         return max((self._nominal(ref) for ref in node.results if ref and inexact(ref.dtype)), key=unit)
+
+    def _inner(self, node: Node) -> torch.dtype:
+        """What the steps inside the operator round to."""
+        if not self._style.coarse:
+            return accumulator(self._working(node))
+        operands = (self._nominal(ref) for ref in leaves(node.arguments, Ref) if inexact(ref.dtype))
+        return max((self._working(node), *operands), key=unit)
 
     def _units(self, node: Node, dtype: torch.dtype) -> tuple[float, float]:
         """The error of one rounding, and the further error of accumulating."""
@@ -163,7 +161,7 @@ class Replay:
         meaning = node.semantics
 
         def round_one(ref: Ref, values: torch.Tensor) -> torch.Tensor:
-            dtype = self._nominal(ref)
+            dtype = self._inner(node) if self._style.coarse else self._nominal(ref)
             amount = math.hypot(*self._units(node, dtype), 3 * unit(accumulator(dtype)) * meaning.approximate)
             values = self._noise.relative(values, amount)
             if meaning.recurrence:
@@ -173,7 +171,7 @@ class Replay:
             if meaning.resampling:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
-                shift = 2 * unit(accumulator(dtype)) * length
+                shift = 2 * unit(dtype if self._style.coarse else accumulator(dtype)) * length
                 values = self._noise.absolute(values, shift * rms(values, tuple(range(2, values.ndim))))
             return self._noise.absolute(values, _HALF_SUBNORMAL * (values != 0)) if dtype == torch.float16 else values
 
@@ -200,22 +198,19 @@ class Replay:
 
     def _add_inner_error(self, node: Node, arguments: Arguments, results: Results) -> Results:
         """Only the difference that jitter makes is used, so a wrong decomposition cannot widen the envelope."""
-        if node.expansion is None:
-            node.expansion = _expand(node, widened(node, arguments)) or False
-        if not node.expansion:
-            return results
-        inner: _Expansion = node.expansion
+        if node.expansions is None:
+            node.expansions = expansions(node, widened(node, arguments), _exactly)
         style = replace(self._style, seed=self._noise.random.getrandbits(31))
-        dtype = torch.float32 if self._grants.everywhere else accumulator(self._working(node))
+        dtype = torch.float32 if self._grants.everywhere else self._inner(node)
         dtype = self._working(node) if style.limited else dtype
-        shaken = Replay(inner.tape, style, Grants(), dtype).run(inner.results)
-        errors = (
-            torch.where(exact.isfinite(), near - exact, 0) for near, exact in zip(shaken, inner.exact, strict=True)
-        )
-        return [
-            values + next(errors) if ref and inexact(ref.dtype) else values
-            for ref, values in zip(node.results, results, strict=True)
-        ]
+        results = list(results)
+        for inner in node.expansions:
+            if style.limited and inner.as_documented:
+                continue
+            shaken = Replay(inner.tape, style, Grants(), dtype).run(inner.results)
+            for place, near, exact in zip(inner.places, shaken, inner.exact, strict=True):
+                results[place] = results[place] + torch.where(exact.isfinite(), near - exact, 0)
+        return results
 
     def _call(self, node: Node, arguments: Arguments) -> Results:
         if not node.semantics.narrow:
@@ -233,27 +228,8 @@ class Replay:
         return [None if result is None else result.to(wide(result.dtype)) for result in results]
 
 
-def _expand(node: Node, arguments: Arguments) -> _Expansion | None:
-    decomposition = private.decomposition(node.op)
-    if node.written and (pure := private.functional_form(node.op)) not in (None, node.op):
-        # In-place and out= forms round as the function does, and few have a decomposition of their own.
-        outs = {parameter.name for parameter in private.parameters(node.op) if parameter.is_out}
-        arguments = {name: value for name, value in arguments.items() if name not in outs}
-        node, decomposition = replace(node, written=()), pure
-    if decomposition is None or node.semantics.scans or hasattr(torch.ops.prims, node.semantics.name):
-        return None
-    recorder = Recorder()
-    arguments = substitute(arguments, torch.Tensor, torch.Tensor.contiguous)
-    try:
-        results = recorder.record(lambda: invoke(node, arguments, decomposition))
-        pairs = [(ref, result) for ref, result in zip(node.results, results, strict=True) if ref and inexact(ref.dtype)]
-        if any(ref.shape != tuple(result.shape) for ref, result in pairs):
-            return None
-        refs = recorder.finish([result for _, result in pairs])
-        return _Expansion(recorder.tape, refs, Replay(recorder.tape, Style(), Grants()).run(refs))
-    except Exception:
-        # Decompositions are written for tracing and reject some real calls. The operator then stays whole.
-        return None
+def _exactly(tape: Tape, wanted: Sequence[Ref]) -> list[torch.Tensor]:
+    return Replay(tape, Style(), Grants()).run(wanted)
 
 
 def _schedule(tape: Tape, wanted: Sequence[Ref]) -> list[tuple[Node, set[int]]]:

@@ -54,7 +54,7 @@ class Node:
     """The results of a random operator, which every replay reuses."""
     finite: bool = False
     """Set once a replay has seen that the operator gives only finite results without jitter."""
-    expansion: Any = None
+    expansions: Any = None
     """Filled in by the first replay that looks inside a fused operator."""
 
 

@@ -35,7 +35,8 @@ def _running_extremum(pairwise: np.ufunc) -> Reference:
 def _cumulative_trapezoid(y: Any, x: Any = None, dx: float = 1, dim: int = -1) -> Any:
     from scipy import integrate
 
-    return integrate.cumulative_trapezoid(y + 0.0, x if x is None else x + 0.0, dx, dim)
+    # Both libraries add neighbouring integers in their own dtype.
+    return integrate.cumulative_trapezoid(y, x, dx, dim)
 
 
 def _slopes(x: Any, spacing: float = 1, dim: Any = None, edge_order: Any = 1) -> tuple[Any, ...]:

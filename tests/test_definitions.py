@@ -1,0 +1,81 @@
+"""A subject is held to what PyTorch's manual promises, and not to what eager adds to that."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opparity
+
+pytestmark = pytest.mark.usefixtures("unconfirmed")
+NAN, INF = math.nan, math.inf
+
+
+def status(subject, reference, *inputs):
+    return opparity.check(subject, *map(torch.as_tensor, inputs), reference=reference, checks=["forward"]).status
+
+
+def documented_elu(x):
+    return torch.where(x > 0, x, x.exp() - 1)
+
+
+@pytest.mark.parametrize(
+    ("subject", "reference", "inputs"),
+    [
+        (documented_elu, F.elu, [[-1e-4, -1.0, 2.0]]),
+        (documented_elu, lambda x: F.elu(x.clone(), inplace=True), [[-1e-4, -1.0, 2.0]]),
+        (lambda x: x.sigmoid().log(), F.logsigmoid, [[12.0, 1.0, -3.0]]),
+        (lambda x: (1 + x.exp()).log(), F.softplus, [[-12.0, 1.0, 3.0]]),
+        (lambda x, y: (x.exp2() + y.exp2()).log2(), torch.logaddexp2, [[1e-5, 1.0], [-20.0, 2.0]]),
+    ],
+    ids=["elu", "elu in place", "logsigmoid", "softplus", "logaddexp2"],
+)
+def test_the_manuals_formula_may_round_as_it_does(subject, reference, inputs):
+    tensors = [torch.tensor(values) for values in inputs]
+    assert not torch.allclose(subject(*tensors), reference(*tensors), rtol=1e-4, atol=0)
+    assert status(subject, reference, *inputs) == "pass"
+
+
+@pytest.mark.parametrize(
+    ("subject", "reference", "inputs"),
+    [
+        (lambda x: x.exp() - 1, torch.expm1, [[-1e-4]]),
+        (lambda x: documented_elu(x) * 1.001, F.elu, [[-1.0]]),
+        (lambda x, y: (x.exp() + y.exp()).log(), torch.logaddexp, [[200.0], [1.0]]),
+        (lambda x: x.sign() + 1, torch.sign, [[2.0]]),
+        (lambda x: x.nan_to_num(0).argmax(), torch.argmax, [[1.0, NAN, 0.0]]),
+        (lambda x, y: x // y + 1, torch.floor_divide, [[7.5], [2.0]]),
+    ],
+    ids=["a function that exists to be exact", "another slope", "overflow", "sign", "one NaN", "floor_divide"],
+)
+def test_nothing_more_is_excused(subject, reference, inputs):
+    assert status(subject, reference, *inputs) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("subject", "reference", "inputs"),
+    [
+        (lambda x: x / x.abs(), torch.sign, [[NAN, 2.0]]),
+        (lambda x, y: x * y + 1, torch.heaviside, [[NAN], [0.5]]),
+        (lambda x, y: x.pow(y) + 5, torch.pow, [[0], [-1]]),
+        (lambda x: 2 - x.flip(0).argmax(), torch.argmax, [[NAN, 1.0, NAN]]),
+        (lambda x, y: (x / y).floor(), torch.floor_divide, [[1.0], [-INF]]),
+        (lambda x: x.exp() / 2, torch.cosh, [[89.0]]),
+    ],
+    ids=["sign of NaN", "heaviside of NaN", "0 ** -1", "two NaNs", "floor of a quotient", "cosh"],
+)
+def test_what_the_manual_leaves_open_is_not_blamed(subject, reference, inputs):
+    assert status(subject, reference, *inputs) != "fail"
+
+
+def test_eager_may_round_inside_a_half_precision_kernel():
+    generator = torch.Generator().manual_seed(0)
+    image, grid = (torch.randn(shape, generator=generator).half() for shape in ((2, 3, 5, 20), (2, 13, 10, 2)))
+    options = {"mode": "bicubic", "padding_mode": "border", "align_corners": False}
+    assert not opparity.check(F.grid_sample, image, grid.requires_grad_(), kwargs=options, checks=["gradient"]).findings
+
+
+def test_the_oracle_returns_from_a_series_that_jitter_would_make_endless():
+    x = torch.tensor([-3e12, 2.5])
+    assert status(lambda x: x.polygamma(2) + 1, lambda x: x.polygamma(2), x) == "fail"
