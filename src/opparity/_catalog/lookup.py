@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opparity._catalog import families, opinfo
-from opparity._catalog.op import REGISTRY, USER, Op, canonical_name, resolve
+from opparity._catalog.op import REGISTRY, USER, Op, canonical_name, exists, resolve
 from opparity._core.errors import UsageError, unknown
 
 _LIST_HINT = "`opparity ops` lists them all."
@@ -19,6 +19,10 @@ _EXTRA_HINT = 'The operators that come from OpInfo need an extra: pip install ".
 def _load_families() -> None:
     for module in pkgutil.iter_modules(families.__path__):
         importlib.import_module(f"{families.__name__}.{module.name}")
+    # Some operators are newer than this release of PyTorch, or have been removed from it.
+    for entry in [entry for entry in REGISTRY.values() if type(entry) is Op and entry.family != USER]:
+        if entry.fn is None and not exists(entry.name):
+            del REGISTRY[entry.name]
 
 
 def native() -> dict[str, Op]:

@@ -110,6 +110,13 @@ def resolve(name: str) -> Any:
         return functools.reduce(getattr, name.split("."), torch)
 
 
+def exists(name: str) -> bool:
+    try:
+        return callable(resolve(name))
+    except AttributeError:
+        return False
+
+
 def _may_take_out(function: Callable[..., Any]) -> bool:
     code = getattr(function, "__code__", None)
     return code is None or "out" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

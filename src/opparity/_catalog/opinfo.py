@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from opparity._cases.draw import Arguments, Draw, call
-from opparity._catalog.op import ALL, Generate, Op, canonical_name, resolve
+from opparity._catalog.op import ALL, Generate, Op, canonical_name, exists, resolve
 from opparity._catalog.opinfo_samples import Freedom, Function, isolated, originals, samples
 from opparity._torch_private import op_infos
 
@@ -30,7 +30,7 @@ def available() -> bool:
 def catalog_name(name: str) -> str:
     """OpInfo leaves out the `Tensor.` of a method, and sometimes the underscore of an in-place one."""
     name = canonical_name(name)
-    return next((path for path in (name, f"Tensor.{name}", f"Tensor.{name}_") if _public(path)), name)
+    return next((path for path in (name, f"Tensor.{name}", f"Tensor.{name}_") if exists(path)), name)
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def variants() -> dict[str, list[Any]]:
 @functools.cache
 def entry(name: str) -> Op:
     infos = variants()[name]
-    fn = None if _public(name) else _standalone(infos[0].op)
+    fn = None if exists(name) else _standalone(infos[0].op)
     dtypes = tuple(dtype for dtype in ALL if any(dtype in info.supported_dtypes("cpu") for info in infos))
     readings = _readings(infos[0], dtypes[0]) if dtypes else []
     freedom = Freedom(
@@ -58,13 +58,6 @@ def entry(name: str) -> Op:
     )
     generate = _generator(infos, fn or resolve(name), freedom)
     return Op(name, FAMILY, generate, fn, dtypes, _through(infos[0], readings), limits=_limits(infos), source="opinfo")
-
-
-def _public(path: str) -> bool:
-    try:
-        return callable(resolve(path))
-    except AttributeError:
-        return False
 
 
 def _generator(infos: Sequence[Any], function: Function, freedom: Freedom) -> Generate:
@@ -122,7 +115,8 @@ def _readings(info: Any, dtype: torch.dtype) -> list[Function]:
 
 
 def _through(info: Any, readings: Sequence[Function]) -> Function | None:
-    if info.has_nondeterministic_output:
+    # In torch 2.11 only the name tells.
+    if getattr(info, "has_nondeterministic_output", "empty" in info.name):
         return without_contents
     # Such a wrapper makes the input symmetric or triangular, or clears masked results. One that seeds is not needed.
     wrapper = info.gradcheck_wrapper

@@ -20,6 +20,7 @@ _CONVENTIONS = {
     "extreme": "max maximum argmax cummax sort topk kthvalue clamp relu hardtanh threshold max_pool adaptive_max_pool",
 }
 _CONVENTION_OF = {name: convention for convention, names in _CONVENTIONS.items() for name in names.split()}
+_LOSS = re.compile(r"(?!nll|ctc)\w+_loss|binary_cross_entropy")
 _FACTORS = ("alpha", "beta", "value", "p", "ord", "ignore_index", "padding_idx")
 _NO_MODE = ("keepdim", "forward", "onesided", "descending", "largest", "sorted")
 """These choose between mirror images of one algorithm."""
@@ -39,6 +40,15 @@ def described(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
 def convention_of(kernel: str) -> str:
     """What a comparison makes of NaN or infinity is one decision of a backend's, however many kernels compare."""
     return _CONVENTION_OF.get(kernel.partition(" ")[0], kernel)
+
+
+def sharding_rules(calls: Sequence[str]) -> list[str]:
+    """Losses are sharded by one rule for each reduction. In a network, the first layer that mixes channels fails."""
+    for layer in ("convolution", "batch_norm"):
+        if any(call.startswith(layer) for call in calls):
+            return [layer]
+    reductions = [word for call in calls if _LOSS.match(call) for word in call.split() if word.startswith("reduction")]
+    return ["loss", *reductions[:1]] if reductions else list(calls)
 
 
 def is_idle(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

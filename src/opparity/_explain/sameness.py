@@ -33,10 +33,14 @@ def general_key(failure: Failure) -> tuple[str, ...] | None:
     mismatch = failure.mismatch
     if mismatch.manner in GENERAL_MANNERS:
         return (mismatch.manner,)
-    said = re.sub(r"\d+|'[^']*'|\[.*?\]", "", mismatch.message.partition("raises ")[2].rpartition(", but")[0])
-    # A wrong sharding rule raises whatever a kernel says of the wrong shapes.
-    specific = mismatch.raises and len(said.split()) >= _SPECIFIC_WORDS and not failure.ran.placement
-    return ("raises", said) if specific else None
+    text = re.sub(r"on rank \d+: ", "", mismatch.message.partition("raises ")[2].rpartition(", but")[0])
+    said = re.sub(r"\d+|'[^']*'|\[.*?\]", "", text)
+    if re.search(r"\d|shape|size", text):
+        # A wrong sharding rule raises whatever a kernel says of the wrong shapes.
+        specific = len(said.split()) >= _SPECIFIC_WORDS and not failure.ran.placement
+    else:
+        specific = len(said.split()) >= _SPECIFIC_WORDS / 2
+    return ("raises", said) if mismatch.raises and specific else None
 
 
 def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[str, ...]:
@@ -85,7 +89,8 @@ def calls_of(subject: Subject, case: Case, device: str) -> tuple[str, ...]:
         return ()
     finally:
         subject.restore()
-    return tuple(sorted(calls.working or calls.others))
+    found = sorted(calls.working or calls.others)
+    return tuple(kernels.sharding_rules(found) if case.placement else found)
 
 
 class _Calls(private.DispatchMode):

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,9 @@ def timing(rows: list[Row]) -> Iterator[bool]:
         yield False
         return
     profiler = torch.profiler.profile(activities=accelerators() | {ProfilerActivity.CPU})
-    profiler.start()
+    with warnings.catch_warnings(action="ignore"):
+        # It warns that events do not last from one cycle to the next, and there is only one.
+        profiler.start()
     try:
         yield True
     finally:
