@@ -153,3 +153,11 @@ def test_kernels_that_compare_share_one_finding_for_dropping_nan(sweep):
         return out.nan_to_num(0, torch.inf, -torch.inf) if op in (aten.relu, aten.amax) else out
 
     assert grouped(sweep(spoil, "nn.functional.relu", "amax")) == [("nn.functional.relu", "amax")]
+
+
+def test_a_target_that_decomposes_an_operator_shares_the_finding_of_its_part(sweep):
+    def spoil(op, out, _):
+        return out * 1.5 if op in (aten.sigmoid, aten.silu) else out
+
+    result = sweep(spoil, "sigmoid", "nn.functional.silu", cases=19)
+    assert ("sigmoid", "nn.functional.silu") in grouped(result)

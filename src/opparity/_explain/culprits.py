@@ -6,6 +6,7 @@ compilers and exporters follow them too, and the innermost culprit counts.
 """
 
 import cmath
+import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -107,19 +108,15 @@ class _Listing(private.DispatchMode):
         pure = private.functional_form(op)
         if pure is None or not private.op_name(op).startswith("aten::") or kernels.is_idle(op, args, kwargs):
             return op(*args, **kwargs)
-        outs = {parameter.name for parameter in private.parameters(op) if parameter.is_out}
-        own, keywords = _copied(args), _copied({name: v for name, v in kwargs.items() if name not in outs})
+        own, keywords = _copied(args), _copied(_without_outs(op, kwargs))
         result = op(*args, **kwargs)
         self.calls.append(_Call(path, pure, own, keywords, _copied(result)))
         if len(path) < self._depth and (decomposition := private.decomposition(pure)):
-            inner: list[_Call] = []
-            try:
-                with _Listing(path, inner, self._depth):
-                    decomposition(*_copied(own), **_copied(keywords))
-            except Exception:
-                # Decompositions are written for tracing, and reject some real calls.
-                inner = []
-            self.calls += inner
+            # Decompositions are written for tracing, and reject some real calls.
+            with contextlib.suppress(Exception):
+                listing = _Listing(path, [], self._depth)
+                _decomposed(decomposition, own, keywords, listing)
+                self.calls += listing.calls
         return result
 
 
@@ -137,16 +134,24 @@ class _Swapping(private.DispatchMode):
             return op(*args, **kwargs)
         others = self._result
         if len(self._path) > 1:
-            outs = {parameter.name for parameter in private.parameters(op) if parameter.is_out}
-            decomposition: Any = private.decomposition(private.functional_form(op))
-            own, keywords = _copied(args), _copied({name: v for name, v in kwargs.items() if name not in outs})
-            with _Swapping(self._path[1:], self._result):
-                others = decomposition(*own, **keywords)
+            decomposition, inside = private.decomposition(private.functional_form(op)), self._path[1:]
+            others = _decomposed(decomposition, args, _without_outs(op, kwargs), _Swapping(inside, self._result))
         result = op(*args, **kwargs)
         for tensor, other in zip(_tensors(result), _tensors(others), strict=False):
             if tensor.shape == other.shape:
                 tensor.copy_(other)
         return result
+
+
+def _decomposed(decomposition: Any, args: Any, kwargs: Any, mode: private.DispatchMode) -> Any:
+    args, kwargs = _copied((args, kwargs))
+    with mode:
+        return decomposition(*args, **kwargs)
+
+
+def _without_outs(op: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    outs = {parameter.name for parameter in private.parameters(op) if parameter.is_out}
+    return {name: value for name, value in kwargs.items() if name not in outs}
 
 
 def _on_target(calls: Sequence[_Call], target: Target) -> list[Any]:
