@@ -1,7 +1,7 @@
 """Runs what `opparity record` and `opparity replay` were asked for. Importing this imports torch."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,6 +14,7 @@ from opparity._cli.request import Request
 from opparity._core import events
 from opparity._core.result import Result
 from opparity._core.vocabulary import Status
+from opparity._core.wording import abridged, plural
 from opparity._engine import plan
 from opparity._engine.bench import Bench
 from opparity._engine.findings import ReproFolder
@@ -28,7 +29,7 @@ from opparity._judge.precision import Grants, grants
 from opparity._report.json import VERSION
 from opparity._store.folder import RunFolder
 
-_NAMES_SHOWN = 12
+_THE_REST = "--json lists them all"
 
 
 def record(request: Request, path: Path, jobs: int | None, log: TextIO) -> dict[str, Any]:
@@ -46,8 +47,8 @@ def record(request: Request, path: Path, jobs: int | None, log: TextIO) -> dict[
     kept, empty = [summary for summary in done if summary.cases], [s.name for s in done if not s.cases]
     cases, size = sum(summary.cases for summary in kept), sum(summary.bytes for summary in kept)
     if empty:
-        print(f"\nnote: nothing was recorded for {_some(empty)}", file=log)
-    goldens = f"{len(kept)} golden{'s' * (len(kept) != 1)} of torch {torch.__version__}"
+        print(f"\nnote: nothing was recorded for {abridged(empty, advice=_THE_REST)}", file=log)
+    goldens = f"{plural(len(kept), 'golden')} of torch {torch.__version__}"
     print(f"\nrecorded {goldens} in {path}: {cases} cases, {_size(size)}", file=log)
     status = Status.ERROR if any(summary.errors for summary in done) else Status.PASS if kept else Status.UNSUPPORTED
     return {"version": VERSION, "status": status, "cases": cases, "goldens": [asdict(summary) for summary in done]}
@@ -83,7 +84,7 @@ def _notes(selection: Selection, request: Request) -> Iterator[str]:
     if selection.origins:
         yield f"goldens of {', '.join(selection.origins)}, replayed on torch {torch.__version__}"
     if missing := selection.missing:
-        yield f"no golden for {len(missing)} operator{'s' * (len(missing) != 1)}: {_some(missing)}"
+        yield f"no golden for {plural(len(missing), 'operator')}: {abridged(missing, advice=_THE_REST)}"
     yield from (entry.obstacle for entry in selection.entries if isinstance(entry.obstacle, str))
     if grants(request.settings.precision, request.settings.device)[0] != Grants():
         yield "for the lower precision that is granted, the stored envelopes are widened by reruns on this machine"
@@ -96,10 +97,6 @@ def _described(summary: recording.Summary) -> str:
     telling = summary.errors or not summary.cases or summary.name.lower().endswith(".py")
     reasons = list(summary.left_out.items())[:3] if telling else []
     return "\n  ".join([text, *(f"{count} left out: {reason}" for reason, count in reasons)])
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + ", ... (--json lists them all)" * (len(names) > _NAMES_SHOWN)
 
 
 def _size(size: int) -> str:

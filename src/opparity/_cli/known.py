@@ -9,6 +9,7 @@ from typer import Argument, Option
 from opparity._cli import options
 from opparity._core.config import loading, writing
 from opparity._core.errors import UsageError
+from opparity._core.wording import plural
 from opparity._store.reading import open_run
 
 
@@ -44,7 +45,7 @@ def known(
     elif write:
         path = file.path or Path(loading.NAME).absolute()
         added = writing.add(path, entries, file.table)
-        _say(f"Added {len(added)} known failure{'s' * (len(added) != 1)} to {path}.")
+        _say(f"Added {plural(len(added), 'known failure')} to {path}.")
     else:
         sys.stdout.buffer.write(writing.as_toml(entries, file.table).encode())
 

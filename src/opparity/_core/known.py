@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from opparity._core.vocabulary import Check, Severity, Status
+from opparity._core.wording import plural
 
 DEATHS = (Status.CRASH.value, Status.TIMEOUT.value)
 NO_DTYPE = "none"
@@ -96,7 +97,7 @@ class KnownFailure(Scope):
 
 
 def stale_line(entry: object, passed: int) -> str:
-    return f"{entry} [{passed} case{'s' * (passed != 1)} that it covers passed, and none failed]"
+    return f"{entry} [{plural(passed, 'case')} that it covers passed, and none failed]"
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opparity._core.evidence import Evidence
 from opparity._core.vocabulary import Check, Severity, Status
+from opparity._core.wording import abridged, plural
 
 _ALSO_SHOWN = 8
 
@@ -45,14 +46,13 @@ class Finding:
         repro = str(self.repro) if self.repro_confirmed else f"{self.repro} (not confirmed: see its first lines)"
         rows = {"call": self.call, "trigger": self.trigger, "repro": repro}
         if self.also:
-            more = f" and {len(self.also) - _ALSO_SHOWN} more" * (len(self.also) > _ALSO_SHOWN)
-            rows["also"] = ", ".join(self.also[:_ALSO_SHOWN]) + more
+            rows["also"] = abridged(self.also, _ALSO_SHOWN)
         if self.module is not None:
             rows = {
                 "module": f"{self.module or 'the model itself'}, {self.direction}",
                 "source": str(self.source),
             } | rows
-        cases = f"{self.cases} case{'s' * (self.cases != 1)}"
+        cases = plural(self.cases, "case")
         heading = (
             f"{self.severity.upper()} {self.op} on {self.target}, {self.device}: {self.check}, {cases} [{self.id}]"
         )
@@ -100,6 +100,6 @@ def closing_lines(result: Result) -> str:
         errors = ", ".join(f"{error:.1g} in {dtype}" for dtype, error in result.resolution.items())
         lines.append(f"would have caught a relative error of {errors}")
     counts = ", ".join(f"{count} {status}" for status, count in result.counts.items() if count) or "none run"
-    findings = f"{len(result.findings)} finding{'s' * (len(result.findings) != 1)}"
-    lines.append(f"{result.status.upper()}: {findings} in {result.cases} case{'s' * (result.cases != 1)} ({counts})")
+    findings, cases = plural(len(result.findings), "finding"), plural(result.cases, "case")
+    lines.append(f"{result.status.upper()}: {findings} in {cases} ({counts})")
     return "\n".join(lines)

@@ -9,6 +9,7 @@ from opparity._core.known import KnownFailure, stale_line
 from opparity._core.result import Finding, Result
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status, rank
+from opparity._core.wording import abridged
 from opparity._store.records import Batch, Claim
 
 _REASONS_SHOWN = 3
@@ -93,9 +94,9 @@ def result_of(
     if len(tallies) > 1 and (
         unjudged := [name for name, tally in tallies.items() if tally.finished and not tally.judged]
     ):
-        lines.append(f"nothing was judged for {_some(unjudged)}")
+        lines.append(f"nothing was judged for {abridged(unjudged)}")
     if unfinished := [name for name, tally in tallies.items() if not tally.finished]:
-        lines.append(f"the run is not complete: {len(unfinished)} of {len(tallies)} to go ({_some(unfinished)})")
+        lines.append(f"the run is not complete: {len(unfinished)} of {len(tallies)} to go ({abridged(unfinished)})")
     measured = dict.fromkeys(dtype for tally in tallies.values() for dtype in sorted(tally.resolution))
     return Result(
         status=status,
@@ -125,10 +126,6 @@ def _is_cut_off(entry: KnownFailure, settings: Settings) -> bool:
     return (settings.dtypes is not None and not set(entry.dtype) <= set(map(dtypes.spelled, settings.dtypes))) or (
         settings.checks is not None and not set(entry.check) <= settings.checks
     )
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:12]) + ", ..." * (len(names) > 12)
 
 
 def _settings_notes(settings: Settings) -> list[str]:

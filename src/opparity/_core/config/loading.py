@@ -13,6 +13,7 @@ from opparity._core.config import schema, text
 from opparity._core.errors import UsageError
 from opparity._core.known import KnownFailure
 from opparity._core.settings import Keywords, Settings, settings_from
+from opparity._core.wording import plural
 
 NAME, PYPROJECT = "opparity.toml", "pyproject.toml"
 _PASTED = "\xa0\u2018\u2019\u201c\u201d"
@@ -77,7 +78,7 @@ class Config:
             return ""
         note = f"settings from {self.path}"
         if self.known:
-            note += f", with {in_force} of its {len(self.known)} known failure{'s' * (len(self.known) != 1)} in force"
+            note += f", with {in_force} of its {plural(len(self.known), 'known failure')} in force"
         return note + f" ({out_of_range} left out for other versions)" * bool(out_of_range)
 
 

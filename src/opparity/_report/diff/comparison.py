@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opparity._core.vocabulary import Status
+from opparity._core.wording import abridged
 from opparity._report import facts
 from opparity._report.diff.findings import Change, Fate, changes
 from opparity._store import reading
 from opparity._store.coverage import JUDGED
 from opparity._store.records import Header
 from opparity._store.survey import Survey
+
+_NAMES_SHOWN = 8
 
 
 class Difference(NamedTuple):
@@ -56,7 +59,7 @@ class Comparison:
 def compare(a: Survey, b: Survey) -> Comparison:
     shared = [name for name, row in a.rows.items() if row.squares and name in b.rows and b.rows[name].squares]
     notes = [
-        f"only {side} has {what}: {_some(names)}"
+        f"only {side} has {what}: {abridged(names, _NAMES_SHOWN)}"
         for side, one, other in (("A", a, b), ("B", b, a))
         for what, names in (("cases of", _operators_only(one, other)), ("cases in", _dtypes_only(one, other, shared)))
         if names
@@ -67,7 +70,7 @@ def compare(a: Survey, b: Survey) -> Comparison:
         doubts.append("no operator was judged in both runs")
     errors = [name for name, row in b.rows.items() if row.counts[Status.ERROR]]
     if errors := [name for name in errors if name not in a.rows or not a.rows[name].counts[Status.ERROR]]:
-        doubts.append(f"opparity itself failed in B, and not in A, on {_some(errors)}")
+        doubts.append(f"opparity itself failed in B, and not in A, on {abridged(errors, _NAMES_SHOWN)}")
     lost, gained = list(_lost(a, b, shared)), list(_lost(b, a, shared))
     found = sorted(changes(a, b), key=lambda change: list(Fate).index(change.fate))
     return Comparison(a, b, _differences(a.header, b.header), found, lost, gained, list(_crashes(a, b)), notes, doubts)
@@ -119,7 +122,3 @@ def _dtypes_only(one: Survey, other: Survey, shared: list[str]) -> list[str]:
 
 def _judged(run: Survey, name: str) -> bool:
     return any(square.of(*JUDGED) for square in run.rows[name].squares.values())
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
