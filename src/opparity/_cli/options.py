@@ -15,7 +15,7 @@ import typer
 from typer import Option
 
 from opparity._core.durations import seconds as seconds
-from opparity._core.errors import UsageError
+from opparity._core.errors import UsageError, unusable_out
 from opparity._core.vocabulary import Status
 from opparity._store.records import Shard
 
@@ -64,7 +64,7 @@ def verify_folder(folder: Path | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UsageError(f"--out {folder} cannot be used as a folder: {error.strerror}.") from None
+        raise unusable_out(folder, error) from None
 
 
 def key_values(pairs: Sequence[str] | None) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from opparity._engine import timing
 from opparity._engine.bench import Bench
 from opparity._engine.isolation import WorkerLane
 from opparity._engine.sources import unique_names
+from opparity._store.coverage import FAILED
 
-_WRONG = (Status.FAIL, Status.CRASH, Status.TIMEOUT)
 # A subject's verdict is the first of these that any of its cases had.
-_GRAVEST_FIRST = (*_WRONG, Status.KNOWN, Status.ERROR, Status.PASS, Status.UNSUPPORTED)
+_GRAVEST_FIRST = (*FAILED, Status.KNOWN, Status.ERROR, Status.PASS, Status.UNSUPPORTED)
 
 
 def run(request: Request, means: sweep.Means, emit: events.Subscriber) -> tuple[Result, list[Timing]]:
@@ -36,6 +36,6 @@ def run(request: Request, means: sweep.Means, emit: events.Subscriber) -> tuple[
     late = [
         f"{t.op} is wrong on the call made for timing, {t.call}: {t.note}"
         for t in timings
-        if t.call and t.status in _WRONG
+        if t.call and t.status in FAILED
     ]
     return replace(result, status=Status.FAIL, notes=(*result.notes, *late)) if late else result, timings

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from enum import StrEnum
+from pathlib import Path
 from typing import TypeVar
 
 Member = TypeVar("Member", bound=StrEnum)
@@ -22,6 +23,10 @@ def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> Us
     advice = f"Did you mean {' or '.join(near)}?" if near else ""
     choices = hint or (f"Choose from: {', '.join(names)}." if names else "There are none.")
     return UsageError(" ".join(filter(None, [f"Unknown {kind} {name!r}.", advice, choices])))
+
+
+def unusable_out(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"--out {folder} cannot be used as a folder: {error.strerror}.")
 
 
 def member(enumeration: type[Member], name: object, kind: str) -> Member:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opparity._core.evidence import Evidence
-from opparity._core.vocabulary import Check, Severity, Status
+from opparity._core.vocabulary import Check, Severity, Status, rank
 from opparity._core.wording import abridged, plural
 
 _ALSO_SHOWN = 8
@@ -90,6 +90,11 @@ class Result:
         return "\n\n".join([*map(str, self.findings), closing_lines(self)])
 
     __repr__ = __str__
+
+
+def fails_run(finding: Finding, fail_on: Severity) -> bool:
+    """A crash or a timeout always does."""
+    return finding.status is not Status.FAIL or rank(finding.severity) >= rank(fail_on)
 
 
 def closing_lines(result: Result) -> str:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from opparity._core.errors import UsageError
+from opparity._core.errors import UsageError, unusable_out
 from opparity._goldens import arrays, examples, schema
 from opparity._goldens.examples import Example
 
@@ -128,7 +128,7 @@ class Recording:
             path.mkdir(parents=True, exist_ok=True)
             self._handle = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
-            raise UsageError(f"--out {path} cannot be used as a folder: {error.strerror}.") from None
+            raise unusable_out(path, error) from None
         try:
             self._begin()
         except BaseException:
@@ -177,7 +177,7 @@ class Recording:
         except BlockingIOError:
             raise UsageError(f"{path} is in use by another recording. Wait for it, or name another folder.") from None
         except OSError as error:
-            raise UsageError(f"--out {path} cannot be used as a folder: {error.strerror}.") from None
+            raise unusable_out(path, error) from None
 
     def _move_into_place(self) -> None:
         if not (self.path / _COMPLETE).is_dir():

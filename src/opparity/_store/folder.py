@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from opparity._core.errors import UsageError
+from opparity._core.errors import UsageError, unusable_out
 from opparity._store import reading, records
 from opparity._store.reading import HEADER, REPROS, RESULTS
 from opparity._store.records import Header, Planned, Record
@@ -23,7 +23,7 @@ class RunFolder:
             self._refuse_foreign()
             self._log = (path / RESULTS).open("a+b", buffering=0)
         except OSError as error:
-            raise UsageError(f"--out {path} cannot be used as a folder: {error.strerror}.") from None
+            raise unusable_out(path, error) from None
         try:
             self._lock()
             self.earlier = reading.header_of(path) if (path / HEADER).exists() else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opparity._core.errors import unknown
 from opparity._core.evidence import Stop
-from opparity._core.result import Finding, Result
+from opparity._core.result import Finding, Result, fails_run
 from opparity._core.vocabulary import Status, rank
 from opparity._store import reading
 from opparity._store.coverage import Coverage, Row
@@ -35,8 +35,7 @@ class Survey:
 
     def counts(self, finding: Finding) -> bool:
         """Whether it fails the run."""
-        fail_on = self.header.sweep.settings.fail_on
-        return finding.status is not Status.FAIL or rank(finding.severity) >= rank(fail_on)
+        return fails_run(finding, self.header.sweep.settings.fail_on)
 
     def finding(self, identity: str) -> Finding:
         by_id = {finding.id: finding for finding in self.findings}

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from opparity._core import dtypes
 from opparity._core.known import KnownFailure, stale_line
-from opparity._core.result import Finding, Result
+from opparity._core.result import Finding, Result, fails_run
 from opparity._core.settings import Settings
-from opparity._core.vocabulary import Check, Status, rank
+from opparity._core.vocabulary import Check, Status
 from opparity._core.wording import abridged
 from opparity._store.records import Batch, Claim
 
@@ -76,9 +76,7 @@ def result_of(
     judged = set().union(*(tally.judged for tally in tallies.values()))
     missing = sorted((settings.checks or frozenset()) - judged)
     reached = counts[Status.PASS] + counts[Status.FAIL] + counts[Status.KNOWN]
-    if (stale and settings.fail_on_stale) or any(
-        rank(finding.severity) >= rank(settings.fail_on) or finding.status is not Status.FAIL for finding in findings
-    ):
+    if (stale and settings.fail_on_stale) or any(fails_run(finding, settings.fail_on) for finding in findings):
         status = Status.FAIL
     elif counts[Status.ERROR]:
         status = Status.ERROR
