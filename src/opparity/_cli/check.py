@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option
 
 from opparity._cli import locate, options
 from opparity._cli.common import Common, with_common_flags
-from opparity._cli.request import DEFAULT_TIMEOUT, Request
+from opparity._cli.request import Request
 from opparity._core.errors import UsageError
 from opparity._store.folder import RunFolder
 
@@ -26,7 +26,7 @@ def check(
         list[str] | None,
         Argument(metavar="[OP | GLOB | @FAMILY | FILE.py]...", help="What to check. By default, the whole catalog."),
     ] = None,
-    impl: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own version of the operator.")] = None,
+    impl: options.Impl = None,
     workload: Annotated[
         str | None, Option("--from", metavar="FILE.py", help="Run this script, and check just the calls that it makes.")
     ] = None,
@@ -42,19 +42,13 @@ def check(
     cases: Annotated[int | None, Option(metavar="N", help="Cases for each operator.")] = None,
     huge: Annotated[bool, Option("--huge", help="Add a case past 2^31 elements. Needs 10 to 25 GB a worker.")] = False,
     time: Annotated[str | None, Option(metavar="60s", help="Search for this long, spread over the operators.")] = None,
-    jobs: Annotated[
-        int | None, Option(metavar="N", min=1, help="Worker processes. By default, one for each core.")
-    ] = None,
-    timeout: Annotated[
-        str | None, Option(metavar="SECONDS", help=f"The limit for one case, by default {DEFAULT_TIMEOUT}.")
-    ] = None,
+    jobs: options.Jobs = None,
+    timeout: options.Timeout = None,
     shrink: Annotated[
         bool | None, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers (the default).")
     ] = None,
     bench: Annotated[bool, Option("--bench", help="Also time each subject that passes, beside its reference.")] = False,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
-    ] = None,
+    out: options.RunOut = None,
     resume: Annotated[bool, Option("--resume", help="Finish the run in --out.")] = False,
     shard: Annotated[str | None, Option(metavar="I/N", help="Check the I-th of N shares of the operators.")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
@@ -75,7 +69,7 @@ def check(
             impl,
             common.settings(huge=huge, **own),
             common.imports,
-            values.get("timeout", DEFAULT_TIMEOUT) if timeout is None else options.seconds(timeout, "--timeout"),
+            common.timeout(timeout),
             options.seconds(time, "--time") if time is not None else values.get("time") if sweeps else None,
             options.shard(shard),
         )
@@ -105,15 +99,12 @@ def check(
 
             forkserver.start()
 
-        from rich.console import Console
-
         from opparity._cli import sweep, timing
         from opparity._report import json, timings
         from opparity._report.terminal import Terminal
 
-        errors = Console(stderr=True)
         endless = request.time is not None and request.settings.cases is None
-        with Terminal(errors if as_json else Console(file=stdout), errors, endless) as terminal:
+        with Terminal(stdout, as_json, endless) as terminal:
             means = sweep.Means(jobs, scheduler, store, began)
             result, times = timing.run(request, means, terminal) if bench else (sweep.run(request, means, terminal), [])
         if bench:

@@ -32,6 +32,9 @@ class Common:
     def imports(self) -> tuple[str, ...]:
         return self.file.imports(self.typed_imports)
 
+    def timeout(self, typed: str | None) -> float:
+        return self.file.timeout if typed is None else options.seconds(typed, "--timeout")
+
     def without_known_failures(self) -> "Common":
         """For a model, whose faults are wanted whether they are known or not."""
         twin = replace(self)

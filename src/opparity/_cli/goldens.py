@@ -11,11 +11,12 @@ from typer import Argument, Exit, Option
 
 from opparity._cli import options
 from opparity._cli.common import Common, with_common_flags
-from opparity._cli.request import DEFAULT_TIMEOUT, Request
+from opparity._cli.request import Request
 from opparity._core.errors import UsageError
 from opparity._core.settings import Settings, settings_from
 from opparity._core.vocabulary import Check, Status
 from opparity._store.folder import RunFolder
+from opparity._store.reading import HEADER
 
 _SUBJECTS = "OP | GLOB | @FAMILY | FILE.py"
 _NOT_STORED = frozenset({Check.RNG, Check.REPEAT})
@@ -25,10 +26,6 @@ Checks = Annotated[
     Option("--check", metavar="C", help="forward, gradient, layout, mutation or errors. By default, all that apply."),
 ]
 Dtypes = Annotated[list[str] | None, Option("--dtype", metavar="D", help="Only these dtypes, for operators.")]
-Jobs = Annotated[int | None, Option(metavar="N", min=1, help="Worker processes. By default, one for each core.")]
-Timeout = Annotated[
-    str | None, Option(metavar="SECONDS", help=f"The limit for one case, by default {DEFAULT_TIMEOUT}.")
-]
 
 
 def record(
@@ -38,8 +35,8 @@ def record(
     dtypes: Dtypes = None,
     checks: Checks = None,
     seed: Annotated[int, Option(metavar="S", help="The same seed gives the same cases.")] = 0,
-    jobs: Jobs = None,
-    timeout: Timeout = None,
+    jobs: options.Jobs = None,
+    timeout: options.Timeout = None,
     imports: options.Imports = None,
     config: options.ConfigFile = None,
     no_config: options.NoConfig = False,
@@ -50,7 +47,7 @@ def record(
     typed = tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ())
     # The rest of a settings file describes what is on trial, and a recording is of the reference.
     common = Common({}, typed, config, no_config)
-    request = Request(tuple(subjects), None, _stored_checks(settings, checks), common.imports, _limit(timeout, common))
+    request = Request(tuple(subjects), None, _stored_checks(settings, checks), common.imports, common.timeout(timeout))
     with _explained(f" {out} is as it was."), options.own_stdout() as stdout:
         _start_workers()
         from opparity._cli import golden_runs
@@ -68,14 +65,12 @@ def replay(
         list[str] | None,
         Argument(metavar=f"[{_SUBJECTS}]...", help="Only these operators, and the files that were recorded."),
     ] = None,
-    impl: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own version of the operator.")] = None,
+    impl: options.Impl = None,
     checks: Checks = None,
     dtypes: Dtypes = None,
-    jobs: Jobs = None,
-    timeout: Timeout = None,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
-    ] = None,
+    jobs: options.Jobs = None,
+    timeout: options.Timeout = None,
+    out: options.RunOut = None,
     as_json: options.Json = False,
     *,
     common: Common,
@@ -86,17 +81,15 @@ def replay(
         raise UsageError("--impl needs exactly one operator, the one that it implements.")
     if out is not None and out.expanduser().resolve().is_relative_to(folder.expanduser().resolve()):
         raise UsageError(f"--out {out} would mix a run with the goldens in {folder}. Name a folder outside it.")
-    request = Request(tuple(subjects or ()), impl, settings, common.imports, _limit(timeout, common))
+    request = Request(tuple(subjects or ()), impl, settings, common.imports, common.timeout(timeout))
     with _explained(""), _run_folder(out) as store, options.own_stdout() as stdout:
         _start_workers()
-        from rich.console import Console
-
         from opparity._cli import golden_runs
         from opparity._report import json
         from opparity._report.terminal import Terminal
 
-        errors, jobs = Console(stderr=True), jobs or common.file.values.get("jobs")
-        with Terminal(errors if as_json else Console(file=stdout), errors, endless=False) as terminal:
+        jobs = jobs or common.file.values.get("jobs")
+        with Terminal(stdout, as_json) as terminal:
             result, damaged, missing = golden_runs.replay(request, folder.expanduser(), jobs, store, terminal)
         terminal.conclude(result)
         if as_json:
@@ -119,12 +112,6 @@ def _stored_checks(settings: Settings, typed: list[str] | None) -> Settings:
     return replace(settings, checks=settings.checks - _NOT_STORED)
 
 
-def _limit(timeout: str | None, common: Common) -> float:
-    return (
-        common.file.values.get("timeout", DEFAULT_TIMEOUT) if timeout is None else options.seconds(timeout, "--timeout")
-    )
-
-
 def _start_workers() -> None:
     from opparity._engine import forkserver
 
@@ -136,7 +123,7 @@ def _run_folder(out: Path | None) -> Iterator[RunFolder | None]:
     if out is None:
         yield None
         return
-    if (out.expanduser() / "run.json").exists():
+    if (out.expanduser() / HEADER).exists():
         raise UsageError(f"{out} already holds a run. Name another folder.")
     with contextlib.closing(RunFolder(out.expanduser(), resume=False)) as store:
         try:

@@ -93,8 +93,6 @@ def _report(
 
         forkserver.start()
 
-        from rich.console import Console
-
         from opparity._cli import sweep
         from opparity._engine.bench import Bench
         from opparity._engine.isolation import WorkerLane
@@ -107,9 +105,7 @@ def _report(
         header = sweep.header_of(request, [Source(file=path)], {path: path.read_bytes()}, bench)
         with contextlib.closing(WorkerLane(bench)) as lane:
             result = work(bench, lane, chart if out else None)
-        errors = Console(stderr=True)
-        terminal = Terminal(errors if as_json else Console(file=stdout), errors, endless=False)
-        terminal.review({path.name: result.counts}, result)
+        Terminal(stdout, as_json).review({path.name: result.counts}, result)
         if as_json:
             options.print_json(json.of_result(result), stdout)
         if out:

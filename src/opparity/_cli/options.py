@@ -16,6 +16,7 @@ from typer import Option
 
 from opparity._core.durations import seconds as seconds
 from opparity._core.errors import UsageError, unusable_out
+from opparity._core.settings import DEFAULT_TIMEOUT
 from opparity._core.vocabulary import Status
 from opparity._store.records import Shard
 
@@ -31,6 +32,14 @@ ConfigFile = Annotated[
     ),
 ]
 NoConfig = Annotated[bool, Option("--no-config", help="Read no settings file.")]
+Impl = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own version of the operator.")]
+Jobs = Annotated[int | None, Option(metavar="N", min=1, help="Worker processes. By default, one for each core.")]
+Timeout = Annotated[
+    str | None, Option(metavar="SECONDS", help=f"The limit for one case, by default {DEFAULT_TIMEOUT}.")
+]
+RunOut = Annotated[
+    Path | None, Option(metavar="DIR", help="A new or empty folder for the run's settings, results and repros.")
+]
 
 
 def exit_with(status: Status) -> typer.Exit:

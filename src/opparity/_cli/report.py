@@ -61,13 +61,11 @@ def _rendered(flag: str, survey: "Survey", finding: str | None = None) -> str:
 
 
 def _print(survey: "Survey") -> None:
-    from rich.console import Console
-
     from opparity._report.terminal import Terminal
 
     with options.own_stdout() as stdout:
         counts = {name: row.counts for name, row in survey.rows.items() if row.squares or row.finished}
-        Terminal(Console(file=stdout), Console(stderr=True), endless=True).review(counts, survey.result)
+        Terminal(stdout).review(counts, survey.result)
 
 
 def _leave_page(survey: "Survey", path: Path) -> None:

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from opparity._core.settings import Settings
+from opparity._core.settings import DEFAULT_TIMEOUT, Settings
 from opparity._store.records import Entry, Header, Shard
-
-DEFAULT_TIMEOUT = 60
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ from opparity._core.errors import UsageError, member, unknown
 from opparity._core.known import KnownFailure
 from opparity._core.vocabulary import Check, Precision, Severity
 
+DEFAULT_TIMEOUT = 60
+"""In seconds, for one case in a worker."""
+
 
 class Keywords(TypedDict, total=False):
     """The settings that every checking function takes."""

@@ -19,7 +19,7 @@ from opparity._engine.sources import import_extension, is_file_name
 from opparity._engine.standing import Standing
 from opparity._pytest_plugin.staleness import Row
 
-_NAME, _TIMEOUT = "opparity-session", 60
+_NAME = "opparity-session"
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Session:
         self.imports = self.file.imports(typed)
         for name in self.imports:
             import_extension(name)
-        self.worker = Standing(self.imports, self.file.values.get("timeout", _TIMEOUT))
+        self.worker = Standing(self.imports, self.file.timeout)
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Session":

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from types import TracebackType
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -17,9 +18,12 @@ _SEVERITY_STYLES = {Severity.WRONG: "bold red", Severity.EDGE: "bold yellow", Se
 
 
 class Terminal:
-    """A subscriber. Findings go to `out` as they are made, and the live bar to `live` if that is a terminal."""
+    """A subscriber. Findings are printed as they are made, and the live bar goes to whichever stream is a terminal."""
 
-    def __init__(self, out: Console, live: Console, endless: bool) -> None:
+    def __init__(self, stdout: TextIO, as_json: bool = False, endless: bool = False) -> None:
+        """With `as_json`, stdout is left for the JSON. An `endless` run has no total to count towards."""
+        live = Console(stderr=True)
+        out = live if as_json else Console(file=stdout)
         self._out, self._endless = out, endless
         columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         description = TextColumn("{task.description}", markup=False)

@@ -12,7 +12,7 @@ from typing import Any
 from opparity._core.config import schema, text
 from opparity._core.errors import UsageError
 from opparity._core.known import KnownFailure
-from opparity._core.settings import Keywords, Settings, settings_from
+from opparity._core.settings import DEFAULT_TIMEOUT, Keywords, Settings, settings_from
 from opparity._core.wording import plural
 
 NAME, PYPROJECT = "opparity.toml", "pyproject.toml"
@@ -32,6 +32,10 @@ class Config:
     @property
     def known(self) -> tuple[KnownFailure, ...]:
         return self.values.get("known", ())
+
+    @property
+    def timeout(self) -> float:
+        return self.values.get("timeout", DEFAULT_TIMEOUT)
 
     @property
     def ops(self) -> tuple[str, ...]:
