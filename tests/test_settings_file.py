@@ -76,6 +76,13 @@ def test_the_frozen_sample_keeps_its_meaning():
     assert file.imports(["more"]) == (str(SAMPLE.parent / "backend" / "device.py"), "my_package", "more")
 
 
+def test_a_typed_import_is_found_from_the_working_folder_or_from_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    found = loading.Config().imports(["~/device.py", "ops.py", "~draft.py", "my.package"], tmp_path)
+    files = [str(tmp_path / name) for name in ("home/device.py", "ops.py", "~draft.py")]
+    assert found == (*files, "my.package")
+
+
 def test_the_sample_and_the_manual_have_every_key():
     manual = (SAMPLE.parents[2] / "docs" / "settings.md").read_text()
     document = tomllib.loads(CLEAN)

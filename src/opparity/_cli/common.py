@@ -76,7 +76,7 @@ def _common(
     keywords |= {"fail_on": fail_on, "engines": engines}
     return Common(
         {name: value for name, value in keywords.items() if value is not None},
-        tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ()),
+        tuple(imports or ()),
         config,
         no_config,
         fail_on_stale,

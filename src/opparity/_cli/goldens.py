@@ -44,9 +44,8 @@ def record(
 ) -> None:
     """Store cases with the results of PyTorch on this CPU, to replay elsewhere or after an upgrade."""
     settings = settings_from({"seed": seed}, checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases)
-    typed = tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ())
     # The rest of a settings file describes what is on trial, and a recording is of the reference.
-    common = Common({}, typed, config, no_config)
+    common = Common({}, tuple(imports or ()), config, no_config)
     request = Request(tuple(subjects), None, _stored_checks(settings, checks), common.imports, common.timeout(timeout))
     with _explained(f" {out} is as it was."), options.own_stdout() as stdout:
         _start_workers()

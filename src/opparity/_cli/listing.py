@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from opparity._cli import options
+from opparity._core.config.loading import Config
 from opparity._core.errors import UsageError
 from opparity._report.json import VERSION
 
@@ -19,7 +20,7 @@ def ops(
         from opparity._catalog import lookup
         from opparity._engine.sources import import_extension
 
-        for name in imports or ():
+        for name in Config().imports(imports or ()):
             import_extension(name)
         entries = dict.fromkeys(entry for pattern in patterns or ["*"] for entry in lookup.select(pattern))
         rows = [{"name": entry.name, "family": entry.family, "source": entry.source} for entry in entries]

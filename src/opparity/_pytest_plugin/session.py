@@ -15,7 +15,7 @@ from opparity._core.config import loading
 from opparity._core.errors import UsageError
 from opparity._core.settings import Settings
 from opparity._engine.findings import ReproFolder
-from opparity._engine.sources import import_extension, is_file_name
+from opparity._engine.sources import import_extension
 from opparity._engine.standing import Standing
 from opparity._pytest_plugin.staleness import Row
 
@@ -51,8 +51,7 @@ class Session:
         self.file = loading.choose(named or None, option.opparity_no_config, here, "--opparity-")
         if self.file.path is None and not option.opparity_no_config:
             self.file = loading.find(config.rootpath)
-        typed = (str((here / name).resolve()) if is_file_name(name) else name for name in option.opparity_import or ())
-        self.imports = self.file.imports(typed)
+        self.imports = self.file.imports(option.opparity_import or (), here)
         for name in self.imports:
             import_extension(name)
         self.worker = Standing(self.imports, self.file.timeout)

@@ -40,16 +40,20 @@ class Config:
     @property
     def ops(self) -> tuple[str, ...]:
         names = self.values.get("ops", ())
-        return tuple(self._beside(name) if name.lower().endswith(".py") or os.sep in name else name for name in names)
+        return tuple(self._beside(name) if _is_file_name(name) or os.sep in name else name for name in names)
 
-    def imports(self, given: Iterable[str] = ()) -> tuple[str, ...]:
-        """The file's, then those that were typed. A module beside the file is found from any working folder."""
+    def imports(self, given: Iterable[str] = (), here: Path = Path()) -> tuple[str, ...]:
+        """The file's, then those that were typed in `here`. A module beside the file is found from any folder."""
         names = []
         for name in self.values.get("imports", ()):
-            is_file = name.lower().endswith(".py")
+            is_file = _is_file_name(name)
             path = self._beside(name if is_file else f"{name}.py")
             names.append(path if is_file or os.path.isfile(path) else name)  # noqa: PTH113 (false for any bad name)
-        return tuple(dict.fromkeys([*names, *given]))
+        for name in given:
+            # A shell leaves the tilde in `--import=~/device.py` as it is.
+            typed = here / os.path.expanduser(name)  # noqa: PTH111 (never raises)
+            names.append(str(typed.resolve()) if _is_file_name(name) else name)
+        return tuple(dict.fromkeys(names))
 
     def settings(self, keywords: Mapping[str, Any], fail_on_stale: bool | None = None, **own: Any) -> Settings:
         """`keywords` beat the file. So do `own`, the further arguments of `settings_from`, unless they are None."""
@@ -84,6 +88,10 @@ class Config:
         if self.known:
             note += f", with {in_force} of its {plural(len(self.known), 'known failure')} in force"
         return note + f" ({out_of_range} left out for other versions)" * bool(out_of_range)
+
+
+def _is_file_name(name: str) -> bool:
+    return name.lower().endswith(".py")
 
 
 def is_in_range(entry: KnownFailure, versions: Mapping[str, str] | None = None) -> bool:
