@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from run_folders import failing, finding, write_run
 from typer.testing import CliRunner
 
 from opparity import Check, Severity, Status, UsageError, check_op
@@ -214,6 +215,13 @@ def test_the_command_prints_entries_or_adds_each_once(home, written, tmp_path, m
     assert cli("known", home / "first").stdout.startswith("[[tool.opparity.known]]\n")
     with pytest.raises(UsageError, match="--reason is empty"):
         cli("known", home / "first", "--reason", " ")
+
+
+def test_the_command_takes_the_folder_that_holds_the_shards(tmp_path):
+    operators = {name: failing(finding(name)) for name in ("neg", "sin")}
+    shards = [write_run(tmp_path / str(index), operators, shard=(index, 2)) for index in (1, 2)]
+    printed = cli("known", tmp_path).stdout
+    assert (printed, printed.count("[[known]]")) == (cli("known", *shards).stdout, 2)
 
 
 def test_a_folder_from_before_known_failures_gives_entries_too():

@@ -10,7 +10,7 @@ from opparity._cli import options
 from opparity._core.config import loading, writing
 from opparity._core.errors import UsageError
 from opparity._core.wording import plural
-from opparity._store.reading import open_run
+from opparity._store.reading import open_run, with_shards
 
 
 def known(
@@ -28,7 +28,7 @@ def known(
 
     if reason is not None and not reason.strip():
         raise UsageError("--reason is empty. Say why the failures are accepted, or leave it out.")
-    run = open_run([folder.expanduser() for folder in folders])
+    run = open_run(with_shards([folder.expanduser() for folder in folders]))
     path = config and config.expanduser()
     is_new = path is not None and not path.exists() and path.name != loading.PYPROJECT and write
     file = loading.Config(path) if is_new else loading.choose(path, disabled=False)
