@@ -32,6 +32,9 @@ class Common:
     def imports(self) -> tuple[str, ...]:
         return self.file.imports(self.typed_imports)
 
+    def timeout(self, typed: str | None) -> float:
+        return self.file.timeout if typed is None else options.seconds(typed, "--timeout")
+
     def without_known_failures(self) -> "Common":
         """For a model, whose faults are wanted whether they are known or not."""
         twin = replace(self)
@@ -73,7 +76,7 @@ def _common(
     keywords |= {"fail_on": fail_on, "engines": engines}
     return Common(
         {name: value for name, value in keywords.items() if value is not None},
-        tuple(str(Path(name).resolve()) if name.lower().endswith(".py") else name for name in imports or ()),
+        tuple(imports or ()),
         config,
         no_config,
         fail_on_stale,

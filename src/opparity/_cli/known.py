@@ -9,7 +9,8 @@ from typer import Argument, Option
 from opparity._cli import options
 from opparity._core.config import loading, writing
 from opparity._core.errors import UsageError
-from opparity._store.reading import open_run
+from opparity._core.wording import plural
+from opparity._store.reading import open_run, with_shards
 
 
 def known(
@@ -27,7 +28,7 @@ def known(
 
     if reason is not None and not reason.strip():
         raise UsageError("--reason is empty. Say why the failures are accepted, or leave it out.")
-    run = open_run([folder.expanduser() for folder in folders])
+    run = open_run(with_shards([folder.expanduser() for folder in folders]))
     path = config and config.expanduser()
     is_new = path is not None and not path.exists() and path.name != loading.PYPROJECT and write
     file = loading.Config(path) if is_new else loading.choose(path, disabled=False)
@@ -44,7 +45,7 @@ def known(
     elif write:
         path = file.path or Path(loading.NAME).absolute()
         added = writing.add(path, entries, file.table)
-        _say(f"Added {len(added)} known failure{'s' * (len(added) != 1)} to {path}.")
+        _say(f"Added {plural(len(added), 'known failure')} to {path}.")
     else:
         sys.stdout.buffer.write(writing.as_toml(entries, file.table).encode())
 
