@@ -79,3 +79,12 @@ def test_eager_may_round_inside_a_half_precision_kernel():
 def test_the_oracle_returns_from_a_series_that_jitter_would_make_endless():
     x = torch.tensor([-3e12, 2.5])
     assert status(lambda x: x.polygamma(2) + 1, lambda x: x.polygamma(2), x) == "fail"
+
+
+def test_finite_differences_have_no_opinion_beside_a_singular_matrix():
+    rows = [
+        [-1.000000000000092, 1.000000000000237, 1.0],
+        [-1.0000000000000975, -1.0000000000001008, 1.0],
+        [-1.0000000000001035, -0.9999999999997754, 1.0],
+    ]
+    assert not opparity.check(torch.slogdet, torch.tensor(rows, dtype=torch.float64), checks=["gradient"]).findings

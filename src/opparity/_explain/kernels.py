@@ -11,6 +11,8 @@ from opparity._cases.case import leaves
 
 _PLUMBING = re.compile(r"clone|to_copy|copy|where|masked_fill|fill|zero|unsafe_view|local_scalar_dense|new_.*|.*_like")
 _SPELLING = re.compile(r"^_+|_+$|^special_|^linalg_|^native_|\dd(?=_|$)|_with_indices|_legit.*|_copy$|_[cr]2[cr]$")
+_SIBLINGS = re.compile(r"^shifted_(?=cheby)|(?<=chebyshev_polynomial)_\w$|(?<=^bessel)_\w\d$")
+"""Functions that are written from one template."""
 _ONE_KERNEL = dict.fromkeys(("amax", "amin", "aminmax", "min"), "max") | {"argmin": "argmax", "cummin": "cummax"}
 _ONE_KERNEL |= {"minimum": "maximum", "fmin": "fmax", "clamp_min": "clamp", "clamp_max": "clamp", "nanmedian": "median"}
 _ONE_KERNEL |= {"triu": "tril", "sub": "add", "rsub": "add", "var_mean": "var", "std": "var", "std_mean": "var"}
@@ -28,7 +30,7 @@ _NO_MODE = ("keepdim", "forward", "onesided", "descending", "largest", "sorted")
 
 def name_of(op: Any) -> str:
     name = _SPELLING.sub("", _SPELLING.sub("", private.op_name(op).partition("::")[2]))
-    return _ONE_KERNEL.get(name, name)
+    return _ONE_KERNEL.get(name) or _SIBLINGS.sub("", name)
 
 
 def described(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

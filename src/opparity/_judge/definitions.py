@@ -5,6 +5,7 @@ the manual defines no result, eager's is only one choice among several.
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -47,8 +48,8 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 """By ATen name, each for the operator's first result."""
 
-_BY_CASES = ("sign", "sgn", "heaviside")
-"""Defined for negative, zero and positive operands, and NaN is none of them."""
+_BY_CASES = ("sign", "sgn", "heaviside", "hardshrink", "softshrink", "threshold")
+"""Defined for operands below, at and above some bound, and NaN is none of them."""
 _EARLY_OVERFLOW = ("sinh", "cosh")
 
 
@@ -66,6 +67,8 @@ def open_question(node: Node, arguments: Arguments) -> str | None:
     first = tensors[0]
     if name in _BY_CASES and first.isnan().any():
         return f"PyTorch does not define {name} of NaN"
+    if re.match("multi.*margin_loss", name) and not first.isfinite().all():
+        return "PyTorch does not define whether a margin that is NaN counts"
     if name == "pow" and _divides_integers_by_zero(node, arguments):
         return "PyTorch does not define a negative power of the integer 0"
     if _returns_positions(node) and first.isnan().sum() > 1:

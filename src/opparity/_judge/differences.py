@@ -79,7 +79,9 @@ class Differences:
             allowed += (3 * scatter + 3 * max(slope.uncertainty for slope in slopes) + self._noise / _STEP) / length
             expected += axis * slopes[0].value / length
         got = self._gradient[position].item()
-        if cmath.isfinite(got) and abs(got) * length * _STEP > 1:
+        # Near a singular matrix, the steepest element tells how much every other is amplified.
+        steepness = self._gradient.abs().nan_to_num(0, 0, 0).max().item() if self._oracle.audit.poles else abs(got)
+        if cmath.isfinite(got) and steepness * length * _STEP > 1:
             # So steep that the step may have crossed a pole.
             return None
         size = max(abs(expected), self._gradient.abs().nan_to_num(0, 0, 0).median().item())
