@@ -136,5 +136,5 @@ def test_no_value_is_read_so_no_device_is_waited_for():
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvtx", None)
-    with pytest.raises(opparity.UsageError, match=r"opparity\[nvtx\]"), opparity.annotate():
+    with pytest.raises(opparity.UsageError, match=r'install "\.\[nvtx\]"'), opparity.annotate():
         pass

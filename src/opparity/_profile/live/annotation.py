@@ -24,7 +24,8 @@ class _Annotator(Observer):
         try:
             import nvtx
         except ImportError:
-            raise UsageError("Annotating needs the nvtx package: pip install 'opparity[nvtx]'.") from None
+            install = 'pip install ".[nvtx]"'
+            raise UsageError(f"Annotating needs the nvtx package. In opparity's checkout, run: {install}") from None
         self._push, self._pop = nvtx.push_range, nvtx.pop_range
 
     def run(self, row: Row, facts: Operator, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
