@@ -164,6 +164,12 @@ def test_gpu_recurrent_arguments_are_read_from_the_right_places(name):
     assert backward.flops == 2 * forward.flops
 
 
+def test_equal_numbers_of_different_types_make_tensors_of_different_sizes():
+    rows = recorded(lambda: [torch.full((5,), value) for value in (1, 1.0, True)], "full")
+    assert [row.bytes for row in rows] == [40, 20, 5]
+    assert [row.bytes for row in recorded(lambda: (torch.arange(5), torch.arange(5.0)), "arange")] == [40, 20]
+
+
 def test_every_model_is_of_a_real_operator_and_is_documented():
     assert [name for name in MODELS if not (hasattr(torch.ops.aten, name) or hasattr(torch.ops.aten, f"{name}_"))] == []
     assert all(model.text for model in MODELS.values())

@@ -44,9 +44,14 @@ class Cost(NamedTuple):
     bytes: int | None = None
 
 
-@functools.lru_cache(maxsize=1 << 14)
 def cost(op: str, arguments: Arguments | None) -> Cost:
     """`arguments` is None when the trace has no shapes."""
+    # These two infer their dtype from a number's type, and to a cache True, 1 and 1.0 are the same key.
+    return (_cost.__wrapped__ if op in ("aten::full", "aten::arange") else _cost)(op, arguments)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _cost(op: str, arguments: Arguments | None) -> Cost:
     count = _formula(op)
     if count is movement.free:
         return Cost(0, 0)
