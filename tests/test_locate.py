@@ -15,6 +15,7 @@ from torch import nn
 
 import opparity
 from opparity._checks import subject as subjects
+from opparity._core.settings import settings_from
 from opparity._locate import operators
 from opparity._locate.recording import record
 
@@ -217,6 +218,18 @@ def test_a_training_loop_is_harvested(plant):
     result = calls.check(target=FAULTY)
     assert named(result) == [("sigmoid", None, None)]
     assert result.counts["pass"] > 2 * len(calls)
+
+
+def test_harvested_calls_get_a_check_that_runs_only_when_named(monkeypatch):
+    # Only the command line names checks for a workload.
+    named_checks = settings_from({"target": "export"}, checks=["gradient"], cases=1)
+    monkeypatch.setattr("opparity._api.settings_from", lambda _: named_checks)
+    x = torch.randn(3, requires_grad=True)
+    with opparity.harvest() as calls:
+        x.sin()
+    result = calls.check()
+    assert result.ok, result
+    assert result.counts["pass"] == 1
 
 
 MODEL = f"""

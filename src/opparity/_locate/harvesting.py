@@ -123,7 +123,7 @@ def _case(
 
 def check(calls: Sequence[Case], bench: Bench, lane: Lane, folder: ReproFolder, chart: Chart | None = None) -> Result:
     settings, target = bench.settings, bench.target
-    checks = (settings.checks or frozenset({Check.FORWARD, Check.GRADIENT})) & target.checks
+    checks = plan.checks_for(settings, target) & (settings.checks or {Check.FORWARD, Check.GRADIENT})
     examiner = Examiner(bench, lane, folder, checks)
     if settings.dtypes is not None:
         calls = [case for case in calls if case.dtype in plan.dtypes_named(settings.dtypes)]
