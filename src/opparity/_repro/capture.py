@@ -300,7 +300,6 @@ def _describe(value: object) -> str:
 
 def load_symbol_source(path: Path, symbol: str) -> str:
     """Lines that bind `subject` to `symbol` from a file, which sees its siblings and is not `__main__`."""
-    member = symbol.isidentifier() and not keyword.iskeyword(symbol)
-    lookup = f"subject.{symbol}" if member else f"getattr(subject, {symbol!r})"
+    lookup = modules.member("subject", symbol)
     # The file's own name could be that of a module already loaded, such as random.py.
     return f"{modules.load_file(path.absolute(), '_subject_file', 'subject')}\nsubject = {lookup}"

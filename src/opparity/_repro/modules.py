@@ -56,8 +56,8 @@ def import_line(name: str, value: object) -> str | None:
     """The import that binds `name` to `value`, if there is one."""
     if isinstance(value, types.ModuleType) and is_installed(dotted := value.__name__) and dotted in sys.modules:
         return f"import {dotted}" if dotted == name else f"import {dotted} as {name}"
-    home, _, member = ".".join(installed_path(value) or ()).rpartition(".")
-    importable = member == name and getattr(sys.modules.get(home), "__spec__", None)
+    home, _, last = ".".join(installed_path(value) or ()).rpartition(".")
+    importable = last == name and getattr(sys.modules.get(home), "__spec__", None)
     return f"from {home} import {name}" if importable else None
 
 
@@ -119,9 +119,7 @@ def inline_source(writer: Writer, value: Any) -> str | None:
     if kind in (tuple, list, set, frozenset):
         return display(kind, [write(item) for item in value])
     if isinstance(value, enum.Enum):
-        return (
-            _member(write(kind), value.name) if value.name in kind.__members__ else _call(writer, kind, [value.value])
-        )
+        return member(write(kind), value.name) if value.name in kind.__members__ else _call(writer, kind, [value.value])
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return _call(writer, kind, [], dict(zip(kind._fields, value, strict=True)))
     if kind is functools.partial:
@@ -131,7 +129,7 @@ def inline_source(writer: Writer, value: Any) -> str | None:
     owner = getattr(value, "__self__", None)
     if inspect.isroutine(value) and not isinstance(owner, types.ModuleType | None):
         if getattr(owner, value.__name__, None) == value:
-            return _member(write(owner), value.__name__)
+            return member(write(owner), value.__name__)
         if inspect.ismethod(value):
             return _call(writer, types.MethodType, [value.__func__, owner])
     return None
@@ -154,7 +152,7 @@ def _is_identifier(name: str) -> bool:
     return name.isidentifier() and not keyword.iskeyword(name)
 
 
-def _member(owner: str, name: str) -> str:
+def member(owner: str, name: str) -> str:
     return f"{owner}.{name}" if _is_identifier(name) else f"getattr({owner}, {name!r})"
 
 

@@ -10,7 +10,7 @@ from opparity._cases.layouts import overlaps
 from opparity._cases.material import Material, poison
 from opparity._cases.values import period_of
 from opparity._checks.calls import method_name
-from opparity._repro.literals import Sidecar, literal, tensor_literal
+from opparity._repro.literals import Sidecar, display, literal, tensor_literal
 
 Leaf = Callable[[Any], str]
 
@@ -22,10 +22,9 @@ def argument(value: Any, leaf: Leaf) -> str:
     if isinstance(value, Record):
         return f"{leaf(value.kind)}(**{argument(value.fields, leaf)})"
     if type(value) in (tuple, list):
-        items = ", ".join(argument(item, leaf) for item in value)
-        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+        return display(type(value), [argument(item, leaf) for item in value])
     if type(value) is dict:
-        return "{" + ", ".join(f"{literal(key)}: {argument(item, leaf)}" for key, item in value.items()) + "}"
+        return display(dict, [f"{literal(key)}: {argument(item, leaf)}" for key, item in value.items()])
     return literal(value)
 
 

@@ -18,7 +18,7 @@ from opparity._checks.subject import Subject, module_of
 from opparity._core.settings import Settings
 from opparity._repro import rendering
 from opparity._repro.capture import Capture, NotCapturable, load_symbol_source
-from opparity._repro.literals import Sidecar
+from opparity._repro.literals import Sidecar, display
 from opparity._repro.rendering import Leaf
 from opparity._targets.base import Script, Target
 
@@ -102,7 +102,7 @@ class _Writer:
     def _extensions(self) -> Iterator[str]:
         for name in self._context.imports:
             if name.lower().endswith(".py"):
-                yield load_symbol_source(Path(name).resolve(), "__name__").rstrip()
+                yield load_symbol_source(Path(name).resolve(), "__name__")
             else:
                 yield f"import sys\nsys.path.append({str(Path.cwd())!r})\nimport {name}"
 
@@ -114,7 +114,7 @@ class _Writer:
         case, device = self._case, self._context.settings.device
         if self._origin:
             yield f"torch.manual_seed({self._context.settings.seed})"
-            yield load_symbol_source(*self._origin).rstrip()
+            yield load_symbol_source(*self._origin)
         elif self._needs_subject:
             expression = self._expression(self._subject.function)
             if re.fullmatch(r"\w[\w.]*", expression) and not (case.state or case.construction):
@@ -199,7 +199,7 @@ class _Writer:
         self.imports += script.imports
         yield from (f"{name} = {self._expression(value)}" for name, value in script.objects.items())
         if "inputs" in script.body:
-            yield f"inputs = ({self._inputs}{',' * (len(case.arguments) == 1)})"
+            yield f"inputs = {display(tuple, list(case.arguments))}"
         yield script.body
         if mismatch.symptom == "timeout":
             self.imports.append("import faulthandler")
@@ -233,13 +233,10 @@ class _Writer:
             if second or slot.kind == "output":
                 material = Material({"": self._failure.cotangents[slot]})
                 yield from rendering.tensor_lines(material, {"": name}, self.sidecar, self._context.settings.device)
-        pairs = ", ".join(f"({source(slot)}, {name})" for slot, name in names.items() if slot.kind == "output")
-        outputs, weights = (
-            [x for slot, x in items if slot.kind == "output"]
-            for items in (((s, source(s)) for s in names), names.items())
-        )
-        both = f"[{', '.join(outputs)}], [{', '.join(weights)}]"
+        outputs = {name: source(slot) for slot, name in names.items() if slot.kind == "output"}
+        both = f"[{', '.join(outputs.values())}], [{', '.join(outputs)}]"
         if mismatch.symptom == "no gradient" or len(outputs) > 1:
+            pairs = ", ".join(f"({output}, {name})" for name, output in outputs.items())
             yield f"pairs = [(output, weights) for output, weights in [{pairs}] if output.requires_grad]"
             both = "[output for output, _ in pairs], [weights for _, weights in pairs]"
         if second:

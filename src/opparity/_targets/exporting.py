@@ -8,7 +8,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -137,7 +137,7 @@ class Exporter(Target):
         keys = [(case.signature, *(tensor.values for tensor in case.state.values())) for case in batch.cases]
         if not self._spare.keys() >= set(keys):
             self._spare = {}
-        examples = _split(batch.inputs, batch.counts)
+        examples = split(batch.inputs, batch.counts)
         with quiet():
             calls = [self._spare[key] for key in keys] if self._spare else self._load_all(batch.calls, examples)
         for key in keys:
@@ -154,7 +154,7 @@ class Exporter(Target):
 
         def run(*tensors: torch.Tensor) -> list[Any]:
             with kept_on_error(), quiet():
-                fed = _split([self.feed(tensor) for tensor in tensors], batch.counts)
+                fed = split([self.feed(tensor) for tensor in tensors], batch.counts)
                 return [trace.rebuild(go(own)) for (trace, _), go, own in zip(calls, ready, fed, strict=True)]
 
         with kept_on_error():
@@ -292,6 +292,6 @@ def quiet() -> Iterator[io.StringIO]:
             root.setLevel(level)
 
 
-def _split(tensors: Sequence[torch.Tensor], counts: Sequence[int]) -> list[list[torch.Tensor]]:
-    left = iter(tensors)
+def split(items: Iterable[Value], counts: Sequence[int]) -> list[list[Value]]:
+    left = iter(items)
     return [[next(left) for _ in range(count)] for count in counts]

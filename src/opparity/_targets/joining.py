@@ -9,7 +9,7 @@ import torch
 
 from opparity import _torch_private as private
 from opparity._targets.base import Refused, Unsupported
-from opparity._targets.exporting import Exported, Flat, Loaded, Runtime, attempt
+from opparity._targets.exporting import Exported, Flat, Loaded, Runtime, attempt, split
 
 Item = TypeVar("Item")
 
@@ -21,9 +21,8 @@ class _Joined(torch.nn.Module):
         self.counts = [len(flat.trace.examples) for flat in flats]
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        left = iter(tensors)
-        pairs = zip(self.joined, self.counts, strict=True)
-        return [output for part, count in pairs for output in part(*[next(left) for _ in range(count)])]
+        pairs = zip(self.joined, split(tensors, self.counts), strict=True)
+        return [output for part, own in pairs for output in part(*own)]
 
 
 class JointRuntime(Runtime):
@@ -72,8 +71,7 @@ def outputs_by_call(outputs: Sequence[Item], calls: Sequence[Exported]) -> list[
     counts = [len(call.flat.trace.leaves) for call in calls]
     if len(outputs) != sum(counts):
         raise Unsupported("the converted model has another number of outputs than the call")
-    left = iter(outputs)
-    return [[next(left) for _ in range(count)] for count in counts]
+    return split(outputs, counts)
 
 
 def calls_of_nodes(nodes: Iterable[torch.fx.Node]) -> set[int]:

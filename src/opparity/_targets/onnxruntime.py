@@ -16,7 +16,7 @@ from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.errors import UsageError, unknown
 from opparity._targets.base import Refused, Script, Unsupported
-from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined
+from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined, split
 from opparity._targets.joining import JointRuntime, calls_of_nodes, outputs_by_call
 
 _CPU = "CPUExecutionProvider"
@@ -63,8 +63,7 @@ class OnnxRuntime(JointRuntime):
 
     def convert(self, calls: Sequence[Exported]) -> list[Loaded | Unsupported]:
         model = self._to_onnx(calls)
-        left = iter(model.graph.inputs)
-        inputs = [[next(left) for _ in call.flat.trace.examples] for call in calls]
+        inputs = split(model.graph.inputs, [len(call.flat.trace.examples) for call in calls])
         parts = zip(calls, inputs, outputs_by_call(list(model.graph.outputs), calls), strict=True)
         return [attempt(self._open, call, model, *ends, stage="ONNX optimisation") for call, *ends in parts]
 
