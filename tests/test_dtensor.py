@@ -178,6 +178,15 @@ def test_tensor_parallelism_passes_and_a_bias_added_on_every_rank_does_not():
     assert finding.repro_confirmed
 
 
+def test_the_repro_of_a_plan_for_a_function_ends_with_the_users_code():
+    def plan(function, mesh):
+        return lambda x: function(x) + 1
+
+    (finding,) = sharded(torch.sin, torch.ones(1), checks=["forward"], plan=plan).findings
+    assert finding.repro_confirmed
+    assert "\ndef " not in finding.repro.read_text().partition("\nsubject = torch.sin")[2].replace("def fn", "")
+
+
 def test_ranks_that_disagree_are_a_finding(unconfirmed):
     def own_rank(x):
         return x + (dist.get_rank() if isinstance(x, DTensor) else 0)

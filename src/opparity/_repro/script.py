@@ -47,10 +47,10 @@ def write(
 ) -> bool:
     """False if the script has a gap that the user must fill."""
     writer = _Writer(path, failure, subject, origin, context)
-    body = writer.body()
+    body = writer.blocks()
     comment = [line for text in (*heading.splitlines(), *writer.gaps) for line in _comment(text)]
     imports = dict.fromkeys(["import torch", *writer.imports, *writer.capture.imports])
-    blocks = ["\n".join([*comment, *imports]), writer.sidecar.prelude, *writer.capture.definitions, *body]
+    blocks = ["\n".join([*comment, *imports]), *body]
     path.write_text("\n\n\n".join(block.strip("\n") for block in blocks if block) + "\n", encoding="utf-8")
     writer.sidecar.write()
     return not writer.gaps
@@ -83,14 +83,17 @@ class _Writer:
         self._callee = "subject"
         self.sidecar = Sidecar(path.with_suffix(".bin"))
         self._script = _shortest(context.target.script(self._case), subject, self._case)
+        self._wrapped = "subject" in self._script.names
         self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._case.arguments))
         self.imports: list[str] = []
         self.gaps: list[str] = []
         self._inputs = ", ".join(self._case.arguments)
 
-    def body(self) -> list[str]:
+    def blocks(self) -> list[str]:
         loading = [*self._extensions(), *self._subject_lines()]
-        return ["\n".join(loading), self._function(), "\n".join(self._main())]
+        body = ["\n".join(loading), self._function(), "\n".join(self._main())]
+        # Writing the body is what collects the tensors and definitions that go above it.
+        return [self.sidecar.prelude, self._script.helpers, *self.capture.definitions, *body]
 
     def _expression(self, value: Any) -> str:
         try:
@@ -108,6 +111,8 @@ class _Writer:
 
     @property
     def _needs_subject(self) -> bool:
+        if self._wrapped and not self._case.construction:
+            return True
         return not self._subject.is_catalog_op or self._subject.op.fn is not None  # type: ignore[union-attr]
 
     def _subject_lines(self) -> Iterator[str]:
@@ -117,7 +122,7 @@ class _Writer:
             yield load_symbol_source(*self._origin)
         elif self._needs_subject:
             expression = self._expression(self._subject.function)
-            if re.fullmatch(r"\w[\w.]*", expression) and not (case.state or case.construction):
+            if re.fullmatch(r"\w[\w.]*", expression) and not (case.state or case.construction or self._wrapped):
                 self._callee = expression
             else:
                 yield f"subject = {expression}"

@@ -66,10 +66,15 @@ class Script:
     objects: Mapping[str, Any] = field(default_factory=dict)
     """Live objects that the body refers to, such as a function from the options, by name."""
     names: tuple[str, ...] = ()
-    """What the body defines besides `run`, so that none of the user's code is given the same name."""
+    """What it defines besides `run`, so that none of the user's code is given the same name.
+
+    With `subject` among them, `fn` calls the subject by that name, and the body may wrap it.
+    """
     for_tensor: "Script | None" = None
     for_tuple: "Script | None" = None
     """Shorter versions, for a call that returns one real tensor, or a flat tuple of them."""
+    helpers: str = ""
+    """Functions that the body calls. They go above the user's code, which then stays in one piece with the body."""
 
 
 class Target:

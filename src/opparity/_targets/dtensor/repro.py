@@ -81,13 +81,15 @@ def script(
         f"run = lambda *tensors: run_sharded(fn, tensors, mesh, [{listed}], to_agreed_whole{', module' * with_module})",
     ]
     unreached = ["own_summand"] * ("Partial" not in listed) + ["install_state"] * (not with_module)
-    helpers = _needed("\n".join(lines), unreached)
-    body = "\n\n\n".join(["", *helpers.values(), "\n".join(lines)]).removeprefix("\n")
-    used = _names_in(body)
+    body = "\n".join(lines)
+    functions = _needed(body, unreached)
+    helpers = "\n\n\n".join(functions.values())
+    used = [*_names_in(helpers), *_names_in(body)]
     imports = [f"import {name}" for name in _MODULES if name in used]
     imports += ["from pathlib import Path", "import torch.distributed as dist"]
     imports.append(f"from torch.distributed.tensor import {', '.join(name for name in _FROM_TORCH if name in used)}")
-    return Script(body, tuple(imports), {"users_plan": plan} if plan else {}, (*helpers, "mesh", "users_plan"))
+    names = (*functions, "mesh", "users_plan", *["subject"] * (plan is not None))
+    return Script(body, tuple(imports), {"users_plan": plan} if plan else {}, names, helpers=helpers)
 
 
 def _needed(source: str, unreached: Iterable[str]) -> dict[str, str]:
