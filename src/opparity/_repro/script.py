@@ -18,7 +18,7 @@ from opparity._checks.subject import Subject, module_of
 from opparity._core.settings import Settings
 from opparity._repro import rendering
 from opparity._repro.capture import Capture, NotCapturable, load_symbol_source
-from opparity._repro.literals import Sidecar
+from opparity._repro.literals import Sidecar, display
 from opparity._repro.rendering import Leaf
 from opparity._targets.base import Script, Target
 
@@ -47,10 +47,10 @@ def write(
 ) -> bool:
     """False if the script has a gap that the user must fill."""
     writer = _Writer(path, failure, subject, origin, context)
-    body = writer.body()
+    body = writer.blocks()
     comment = [line for text in (*heading.splitlines(), *writer.gaps) for line in _comment(text)]
     imports = dict.fromkeys(["import torch", *writer.imports, *writer.capture.imports])
-    blocks = ["\n".join([*comment, *imports]), writer.sidecar.prelude, *writer.capture.definitions, *body]
+    blocks = ["\n".join([*comment, *imports]), *body]
     path.write_text("\n\n\n".join(block.strip("\n") for block in blocks if block) + "\n", encoding="utf-8")
     writer.sidecar.write()
     return not writer.gaps
@@ -83,14 +83,17 @@ class _Writer:
         self._callee = "subject"
         self.sidecar = Sidecar(path.with_suffix(".bin"))
         self._script = _shortest(context.target.script(self._case), subject, self._case)
+        self._wrapped = "subject" in self._script.names
         self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._case.arguments))
         self.imports: list[str] = []
         self.gaps: list[str] = []
         self._inputs = ", ".join(self._case.arguments)
 
-    def body(self) -> list[str]:
+    def blocks(self) -> list[str]:
         loading = [*self._extensions(), *self._subject_lines()]
-        return ["\n".join(loading), self._function(), "\n".join(self._main())]
+        body = ["\n".join(loading), self._function(), "\n".join(self._main())]
+        # Writing the body is what collects the tensors and definitions that go above it.
+        return [self.sidecar.prelude, self._script.helpers, *self.capture.definitions, *body]
 
     def _expression(self, value: Any) -> str:
         try:
@@ -102,22 +105,24 @@ class _Writer:
     def _extensions(self) -> Iterator[str]:
         for name in self._context.imports:
             if name.lower().endswith(".py"):
-                yield load_symbol_source(Path(name).resolve(), "__name__").rstrip()
+                yield load_symbol_source(Path(name).resolve(), "__name__")
             else:
                 yield f"import sys\nsys.path.append({str(Path.cwd())!r})\nimport {name}"
 
     @property
     def _needs_subject(self) -> bool:
+        if self._wrapped and not self._case.construction:
+            return True
         return not self._subject.is_catalog_op or self._subject.op.fn is not None  # type: ignore[union-attr]
 
     def _subject_lines(self) -> Iterator[str]:
         case, device = self._case, self._context.settings.device
         if self._origin:
             yield f"torch.manual_seed({self._context.settings.seed})"
-            yield load_symbol_source(*self._origin).rstrip()
+            yield load_symbol_source(*self._origin)
         elif self._needs_subject:
             expression = self._expression(self._subject.function)
-            if re.fullmatch(r"\w[\w.]*", expression) and not (case.state or case.construction):
+            if re.fullmatch(r"\w[\w.]*", expression) and not (case.state or case.construction or self._wrapped):
                 self._callee = expression
             else:
                 yield f"subject = {expression}"
@@ -199,7 +204,7 @@ class _Writer:
         self.imports += script.imports
         yield from (f"{name} = {self._expression(value)}" for name, value in script.objects.items())
         if "inputs" in script.body:
-            yield f"inputs = ({self._inputs}{',' * (len(case.arguments) == 1)})"
+            yield f"inputs = {display(tuple, list(case.arguments))}"
         yield script.body
         if mismatch.symptom == "timeout":
             self.imports.append("import faulthandler")
@@ -233,13 +238,10 @@ class _Writer:
             if second or slot.kind == "output":
                 material = Material({"": self._failure.cotangents[slot]})
                 yield from rendering.tensor_lines(material, {"": name}, self.sidecar, self._context.settings.device)
-        pairs = ", ".join(f"({source(slot)}, {name})" for slot, name in names.items() if slot.kind == "output")
-        outputs, weights = (
-            [x for slot, x in items if slot.kind == "output"]
-            for items in (((s, source(s)) for s in names), names.items())
-        )
-        both = f"[{', '.join(outputs)}], [{', '.join(weights)}]"
+        outputs = {name: source(slot) for slot, name in names.items() if slot.kind == "output"}
+        both = f"[{', '.join(outputs.values())}], [{', '.join(outputs)}]"
         if mismatch.symptom == "no gradient" or len(outputs) > 1:
+            pairs = ", ".join(f"({output}, {name})" for name, output in outputs.items())
             yield f"pairs = [(output, weights) for output, weights in [{pairs}] if output.requires_grad]"
             both = "[output for output, _ in pairs], [weights for _, weights in pairs]"
         if second:
