@@ -165,3 +165,11 @@ def test_users_text_stays_text_in_a_repro():
 def test_a_trigger_names_what_is_special_about_the_plainest_call(op, when, trigger):
     function = torch.tanh if op == "tanh" else torch.linalg.matrix_power
     assert only_finding(search(op, faulty(function, when), dtypes=["float32"], cases=200)).trigger == trigger
+
+
+def test_a_repro_keeps_a_tensor_that_is_called_inputs():
+    def traced_differently(inputs):
+        return inputs + torch.compiler.is_exporting()
+
+    result = opparity.check(traced_differently, kwargs={"inputs": torch.ones(2)}, target="export", checks=["forward"])
+    assert only_finding(result).repro_confirmed

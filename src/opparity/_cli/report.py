@@ -70,7 +70,7 @@ def _print(survey: "Survey") -> None:
 
 def _leave_page(survey: "Survey", path: Path) -> None:
     """Nobody named this file, so it replaces only a page of ours, follows no link, and may fail."""
-    from opparity._profile.views.document import MARK
+    from opparity._core.document import MARK
 
     partial = path.with_name(f"{PAGE}.{os.getpid()}.partial")
     try:

@@ -16,6 +16,7 @@ from opparity._catalog import lookup
 from opparity._cli import options
 from opparity._cli.request import Request
 from opparity._core import events
+from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._engine import parcel, plan, schedule
@@ -25,7 +26,7 @@ from opparity._engine.findings import ReproFolder
 from opparity._engine.isolation import WorkerLane
 from opparity._engine.journal import Shared
 from opparity._engine.process import LocalWorker
-from opparity._engine.sources import Source, is_file_name, unique_names
+from opparity._engine.sources import Source, unique_names
 from opparity._store.folder import RunFolder
 from opparity._store.records import Entry, Header, Sweep
 

@@ -12,11 +12,12 @@ from opparity._catalog.op import Op
 from opparity._checks.outcome import Outcome
 from opparity._checks.runner import Runner, Watch
 from opparity._checks.subject import Subject
+from opparity._core.config.loading import is_file_name
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
 from opparity._engine import limits
 from opparity._engine.parcel import under
-from opparity._engine.sources import Source, import_extension, is_file_name
+from opparity._engine.sources import Source, import_extension
 from opparity._targets import registry
 from opparity._targets.base import Target
 

@@ -26,7 +26,7 @@ from opparity._targets.base import Target
 from opparity._targets.eager import Eager
 
 Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
-_INVALID_SHARE = 0.1
+INVALID_SHARE = 0.1
 _CASES_IN_A_TASK = 200
 _SECONDS_A_CASE, _SECONDS_A_GRAPH = 0.02, 1
 """Generous guesses, for one case without a compiler and for one signature with one."""
@@ -93,7 +93,7 @@ def for_op(
         plain=bool(checks - {Check.LAYOUT, Check.GRADIENT, Check.ERRORS}),
         layouts=Check.LAYOUT in checks,
         modes=tuple(mode for mode in modes_for(checks, target) if mode not in op.limits),
-        invalid=(1 if checks == {Check.ERRORS} else _INVALID_SHARE) if wants_errors else 0,
+        invalid=(1 if checks == {Check.ERRORS} else INVALID_SHARE) if wants_errors else 0,
         producers=target.fuses,
         two_devices=settings.device != "cpu",
     )

@@ -19,6 +19,7 @@ from opparity._catalog import lookup
 from opparity._catalog.op import Op
 from opparity._checks import subject
 from opparity._checks.subject import Subject
+from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError, unknown
 from opparity._engine import limits
 
@@ -86,10 +87,6 @@ def unique_names(sources: Sequence[Source]) -> list[str]:
         seen[source.name] += 1
         names.append(source.name if seen[source.name] == 1 else f"{source.name} ({seen[source.name]})")
     return names
-
-
-def is_file_name(name: str) -> bool:
-    return name.lower().endswith(".py")
 
 
 @functools.cache

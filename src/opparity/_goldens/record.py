@@ -27,7 +27,6 @@ from opparity._goldens.replayer import CHECKS
 DEFAULT_CASES = 40
 _ELEMENTS_FOR_EACH_CASE = 500
 """A larger recording also takes larger tensors."""
-_INVALID_SHARE = 0.1
 _MOST_DRAWS_FOR_EACH_CASE = 5
 _CASES_IN_A_TASK = 100
 
@@ -87,7 +86,7 @@ def _generated(source: Source, golden: schema.Golden, bench: Bench, lane: Lane) 
     if made.space is None:
         yield Outcome(None, reason=made.notes[0] if made.notes else "none of the checks applies to it")
         return
-    invalid = made.space.invalid or _INVALID_SHARE * (Check.ERRORS in made.checks)
+    invalid = made.space.invalid or plan.INVALID_SHARE * (Check.ERRORS in made.checks)
     job = Record(source, made.checks & CHECKS, (), replace(made.space, invalid=invalid), golden=golden)
     kept = 0
     # An operator whose every call is large, such as a whole network, gets a few all the same.

@@ -67,6 +67,10 @@ def open_question(node: Node, arguments: Arguments) -> str | None:
     first = tensors[0]
     if name in _BY_CASES and first.isnan().any():
         return f"PyTorch does not define {name} of NaN"
+    if node.semantics.recurrence and any(tensor.isnan().any() for tensor in tensors):
+        return "for NaN, PyTorch's polynomials return uninitialised memory in every dtype"
+    if name in ("signbit", "copysign", "searchsorted", "bucketize") and any(t.isnan().any() for t in tensors):
+        return "NaN has no defined sign, and no defined place among sorted values"
     if re.match("multi.*margin_loss", name) and not first.isfinite().all():
         return "PyTorch does not define whether a margin that is NaN counts"
     if name == "pow" and _divides_integers_by_zero(node, arguments):

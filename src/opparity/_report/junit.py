@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from xml.etree import ElementTree as tree
 
 from opparity._core.result import Finding
+from opparity._core.text import printable, printable_lines
 from opparity._core.vocabulary import Status
-from opparity._profile.views.text import printable, printable_lines
 from opparity._report import facts
 from opparity._store.coverage import JUDGED, Row
 from opparity._store.survey import Survey

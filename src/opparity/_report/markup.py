@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from opparity._profile.views.text import printable, printable_lines, shortened
+from opparity._core.text import printable, printable_lines, shortened
 
 LIMIT = 900_000
 """In bytes. GitHub drops a job summary that is over 1 MiB, and other commands may write to the same one."""

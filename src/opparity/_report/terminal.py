@@ -11,8 +11,8 @@ from rich.text import Text
 
 from opparity._core import events
 from opparity._core.result import Finding, Result, closing_lines
+from opparity._core.text import printable, printable_lines
 from opparity._core.vocabulary import Severity, Status
-from opparity._profile.views.text import printable, printable_lines
 
 _SEVERITY_STYLES = {Severity.WRONG: "bold red", Severity.EDGE: "bold yellow", Severity.IMPRECISE: "bold cyan"}
 

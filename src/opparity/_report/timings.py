@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from opparity._core import text
 from opparity._core.timing import Timing
-from opparity._profile.views import text
 
 _HEADER = ("op", "verdict", "subject", "reference", "speed-up", "call")
 

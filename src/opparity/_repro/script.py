@@ -15,6 +15,7 @@ from opparity._checks.outcome import Failure
 from opparity._checks.proofs import source, tensor_source
 from opparity._checks.reference import Rejected, run_reference
 from opparity._checks.subject import Subject, module_of
+from opparity._core.config.loading import is_file_name
 from opparity._core.settings import Settings
 from opparity._repro import rendering
 from opparity._repro.capture import Capture, NotCapturable, load_symbol_source
@@ -104,7 +105,7 @@ class _Writer:
 
     def _extensions(self) -> Iterator[str]:
         for name in self._context.imports:
-            if name.lower().endswith(".py"):
+            if is_file_name(name):
                 yield load_symbol_source(Path(name).resolve(), "__name__")
             else:
                 yield f"import sys\nsys.path.append({str(Path.cwd())!r})\nimport {name}"
@@ -206,6 +207,8 @@ class _Writer:
         if "inputs" in script.body:
             yield f"inputs = {display(tuple, list(case.arguments))}"
         yield script.body
+        if "inputs" in script.body and "inputs" in case.arguments:
+            yield f"inputs = inputs[{list(case.arguments).index('inputs')}]"
         if mismatch.symptom == "timeout":
             self.imports.append("import faulthandler")
             yield f"faulthandler.dump_traceback_later({(timeout or 0) + target.compile_seconds:g}, exit=True)"

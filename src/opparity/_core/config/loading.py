@@ -40,19 +40,19 @@ class Config:
     @property
     def ops(self) -> tuple[str, ...]:
         names = self.values.get("ops", ())
-        return tuple(self._beside(name) if _is_file_name(name) or os.sep in name else name for name in names)
+        return tuple(self._beside(name) if is_file_name(name) or os.sep in name else name for name in names)
 
     def imports(self, given: Iterable[str] = (), here: Path = Path()) -> tuple[str, ...]:
         """The file's, then those that were typed in `here`. A module beside the file is found from any folder."""
         names = []
         for name in self.values.get("imports", ()):
-            is_file = _is_file_name(name)
+            is_file = is_file_name(name)
             path = self._beside(name if is_file else f"{name}.py")
             names.append(path if is_file or os.path.isfile(path) else name)  # noqa: PTH113 (false for any bad name)
         for name in given:
             # A shell leaves the tilde in `--import=~/device.py` as it is.
             typed = here / os.path.expanduser(name)  # noqa: PTH111 (never raises)
-            names.append(str(typed.resolve()) if _is_file_name(name) else name)
+            names.append(str(typed.resolve()) if is_file_name(name) else name)
         return tuple(dict.fromkeys(names))
 
     def settings(self, keywords: Mapping[str, Any], fail_on_stale: bool | None = None, **own: Any) -> Settings:
@@ -90,7 +90,7 @@ class Config:
         return note + f" ({out_of_range} left out for other versions)" * bool(out_of_range)
 
 
-def _is_file_name(name: str) -> bool:
+def is_file_name(name: str) -> bool:
     return name.lower().endswith(".py")
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opparity._core import document
 from opparity._profile.rows import Direction, Row
 from opparity._profile.totals import By, overall, totals
-from opparity._profile.views import document, roofline, table
+from opparity._profile.views import roofline, table
 
 _MODULES = 30
 

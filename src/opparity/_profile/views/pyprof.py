@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from opparity._core import text
 from opparity._core.errors import UsageError, unknown
 from opparity._profile.rows import Direction, Kernel, Row
 from opparity._profile.totals import per_kernel
-from opparity._profile.views import text
 
 _MATRIX_UNITS = re.compile(r"[hsdi](884|1688|8816|16816|16832)|[ghiwx]mma|tensorop|nvjet|flash|_MI\d+x\d+|xdl|mfma")
 _PLAIN_UNITS = re.compile(r"ffma|simt")

@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from opparity._core import text
 from opparity._profile.arguments import to_json
 from opparity._profile.rows import Row
 from opparity._profile.totals import By, Total, overall
-from opparity._profile.views import table, text
+from opparity._profile.views import table
 
 _FIELDS = ("op", "direction", "calls", "flops", "bytes", "host_ns", "device_ns", "transfer_ns")
 _FIELDS_DERIVED = ("intensity", "flops_per_s", "bytes_per_s", "modelled")

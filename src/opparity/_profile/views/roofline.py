@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opparity._core import text
 from opparity._profile.totals import Total
-from opparity._profile.views import text
 
 WIDTH, HEIGHT = 960, 440
 LEFT, RIGHT, TOP, BOTTOM = 80, 940, 16, 390

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from opparity._core import text
 from opparity._core.errors import UsageError
 from opparity._profile.rows import NO_OPERATOR, Row
 from opparity._profile.totals import By, Total, overall, totals
-from opparity._profile.views import text
 
 NO_MODULE = "(no module)"
 Column = Callable[[Total], str]

@@ -5,8 +5,8 @@ from typing import Any
 
 from rich.text import Text
 
+from opparity._core.text import printable
 from opparity._core.vocabulary import Status
-from opparity._profile.views.text import printable
 from opparity._report import facts, json
 from opparity._report.diff.comparison import Comparison, Shift
 from opparity._report.diff.findings import Change, Fate

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from opparity._core import document
+from opparity._core.text import printable
 from opparity._core.vocabulary import Check, Severity, Status
-from opparity._profile.views import document
-from opparity._profile.views.text import printable
 from opparity._report import facts
 from opparity._store.coverage import Square
 from opparity._store.survey import Survey

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import msgspec
 
-from opparity._profile.views import text
+from opparity._core import text
 
 MARK = '<meta name="generator" content="opparity">'
 
