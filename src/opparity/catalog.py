@@ -7,7 +7,7 @@ Each declaration takes these keywords:
 - `dtypes`: the dtypes to try. By default, the four floating ones.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, TypeVar, Unpack
 
@@ -20,12 +20,12 @@ from opparity._catalog import op as _op
 from opparity._catalog.families import binary as _binary
 from opparity._catalog.families import reduction as _reduction
 from opparity._catalog.families import unary as _unary
+from opparity._catalog.keywords import Keywords as _Keywords
 from opparity._core.errors import UsageError
 
 __all__ = ["OMIT", "Domain", "Draw", "binary", "call", "declare", "like", "reduction", "unary"]
 
 _Function = Callable[..., Any]
-_Keywords = Mapping[str, Sequence[Any]]
 _Generate = TypeVar("_Generate", bound=Callable[[Draw], Arguments])
 
 
@@ -61,9 +61,7 @@ def reduction(
     function: _Function, domain: Domain = ANY, keywords: _Keywords | None = None, **details: Unpack[_Details]
 ) -> None:
     """A function called as `f(x)` or `f(x, dim=..., keepdim=...)`."""
-    _register(
-        function, details, lambda name, **options: _reduction.reduction(name, domain, dict(keywords or {}), **options)
-    )
+    _register(function, details, lambda name, **options: _reduction.reduction(name, domain, keywords, **options))
 
 
 def like(function: _Function, op: str | _Function, **details: Unpack[_Details]) -> None:

@@ -11,8 +11,9 @@ from opparity._cases.case import Construction, Domain, Tensor
 from opparity._cases.draw import Arguments, Draw, between
 from opparity._catalog.op import FLOATS, Options, declare, resolve
 
-GenerateModule = Callable[[Draw], tuple[Arguments, Arguments]]
-"""Returns the constructor's arguments, then those of the call."""
+Both = tuple[Arguments, Arguments]
+"""The constructor's arguments, then those of the call."""
+GenerateModule = Callable[[Draw], Both]
 
 # Weights of the size that initialisation gives them, since larger ones make deep and recurrent layers chaotic.
 _WEIGHT = between(-0.6, 0.6, strict=True)

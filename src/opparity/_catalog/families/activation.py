@@ -8,7 +8,8 @@ import numpy as np
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import Arguments, Draw, call
-from opparity._catalog.families.unary import Keywords, optional, scipy_special
+from opparity._catalog.families.unary import scipy_special
+from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, Options, declare, op
 
 Parameters = Callable[[Draw], Arguments]

@@ -7,9 +7,8 @@ import torch
 
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import ANY, Arguments, Draw, between, call
+from opparity._catalog.keywords import memory_format
 from opparity._catalog.op import ALL, COMPLEX, FLOATS, INTEGERS, REAL, declare, op
-
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _convertible(source: torch.dtype, target: torch.dtype) -> Domain:
@@ -30,14 +29,10 @@ def _target(d: Draw) -> torch.dtype:
     return d.pick(*COMPLEX, torch.bool) if d.dtype.is_complex else d.pick(*FLOATS, *ALL)
 
 
-def _memory_format(d: Draw, x: Tensor) -> Any:
-    return d.maybe(torch.preserve_format, torch.contiguous_format, _FORMATS.get(x.ndim, torch.contiguous_format))
-
-
 def _shorthand(name: str, target: torch.dtype) -> None:
     def generate(d: Draw) -> Arguments:
         x = _source(d, target)
-        return call(x, memory_format=_memory_format(d, x))
+        return call(x, memory_format=memory_format(d, x.ndim))
 
     def numpy(x: Any, memory_format: Any = None) -> Any:
         if target not in (*INTEGERS, torch.bool):
@@ -66,7 +61,7 @@ def to(d: Draw) -> Arguments:
     target = _target(d)
     x = _source(d, target)
     like = _example(d, target) if d.chance(0.15) else target
-    return call(x, like, non_blocking=d.maybe(False), copy=d.maybe(True, False), memory_format=_memory_format(d, x))
+    return call(x, like, non_blocking=d.maybe(False), copy=d.maybe(True, False), memory_format=memory_format(d, x.ndim))
 
 
 @op("Tensor.type_as")

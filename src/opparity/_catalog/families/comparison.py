@@ -9,7 +9,8 @@ import torch
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import Arguments, Draw, call
 from opparity._catalog.families.binary import binary, operands
-from opparity._catalog.families.unary import optional, unary
+from opparity._catalog.families.unary import unary
+from opparity._catalog.keywords import optional
 from opparity._catalog.op import FLOATS, INTEGERS, REAL, declare, op
 
 _TOLERANCES = {"rtol": (0.5, 0, 0.0, 1e-3), "atol": (1.0, 0, 0.0, 1e-3), "equal_nan": (True, False)}

@@ -8,14 +8,15 @@ import torch
 
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import OMIT, Arguments, Draw, call
+from opparity._catalog.keywords import CHANNELS_LAST
 from opparity._catalog.op import declare, op
 
 _WRITTEN = Domain(written=True)
 
 
 def _memory_format(d: Draw, ndim: int, *others: torch.memory_format) -> torch.memory_format:
-    by_rank = {4: [torch.channels_last], 5: [torch.channels_last_3d]}
-    return d.maybe(*by_rank.get(ndim, []), torch.contiguous_format, *others)
+    by_rank = [CHANNELS_LAST[ndim]] if ndim in CHANNELS_LAST else []
+    return d.maybe(*by_rank, torch.contiguous_format, *others)
 
 
 def _image_or_other(d: Draw) -> Tensor:

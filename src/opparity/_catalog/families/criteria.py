@@ -4,17 +4,16 @@ from typing import Any
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import ANY, Arguments, Draw, between, call
-from opparity._catalog.stateful import module, module_op
+from opparity._catalog.keywords import optional
+from opparity._catalog.stateful import Both, module, module_op
 
-Both = tuple[Arguments, Arguments]
 _PROBABILITY = between(0, 1, strict=True)
 _LABEL = between(0, 1, strict=True, grad=False)
 _SIGN = Domain(structure="sign", grad=False)
 
 
 def _made(d: Draw, **keywords: tuple[Any, ...]) -> Arguments:
-    options = {name: d.maybe(*values) for name, values in keywords.items()}
-    return call(**options, reduction=d.maybe("mean", "sum", "none"))
+    return call(**optional(d, keywords), reduction=d.maybe("mean", "sum", "none"))
 
 
 def _elementwise(names: str, *domains: Domain, **keywords: tuple[Any, ...]) -> None:

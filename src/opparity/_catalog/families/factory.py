@@ -10,11 +10,9 @@ import torch
 
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import OMIT, Arguments, Draw, call
-from opparity._catalog.families.unary import Keywords, optional
+from opparity._catalog.keywords import Keywords, memory_format, optional
 from opparity._catalog.op import ALL, FLOATS, INEXACT, INTEGERS, declare, op
-
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_MOST_ELEMENTS = 300_000
+from opparity._catalog.windows import MOST_OUTPUT
 
 
 def _dtype(d: Draw) -> Any:
@@ -25,7 +23,7 @@ def _dtype(d: Draw) -> Any:
 def _size(d: Draw) -> tuple[int, ...]:
     """No tensor has this shape yet, so nothing else bounds it."""
     shape = d.shape()
-    while math.prod(shape) > _MOST_ELEMENTS:
+    while math.prod(shape) > MOST_OUTPUT:
         shape = (max(shape), *sorted(shape)[1:-1])
     return shape
 
@@ -57,8 +55,7 @@ def _constant(name: str, value: int | None) -> None:
 
     def like(d: Draw) -> Arguments:
         x, dtype = _model(d), d.maybe(*ALL)
-        formats = torch.preserve_format, torch.contiguous_format, _FORMATS.get(x.ndim, torch.contiguous_format)
-        return call(x, *filling(d, dtype or d.dtype), dtype=dtype, memory_format=d.maybe(*formats))
+        return call(x, *filling(d, dtype or d.dtype), dtype=dtype, memory_format=memory_format(d, x.ndim))
 
     def new(d: Draw) -> Arguments:
         size, dtype = _size(d), d.maybe(*ALL)
@@ -123,12 +120,12 @@ def logspace(d: Draw) -> Arguments:
 @op("eye", numpy=_as_numpy(lambda n, m=None: np.eye(n, m)))
 def eye(d: Draw) -> Arguments:
     rows = d.size(most=513)
-    return call(rows, m=d.maybe(d.size(most=_MOST_ELEMENTS // max(rows, 1))), dtype=_dtype(d))
+    return call(rows, m=d.maybe(d.size(most=MOST_OUTPUT // max(rows, 1))), dtype=_dtype(d))
 
 
 def triangle(d: Draw) -> Arguments:
     rows = d.size(most=8219)
-    columns = d.size(most=_MOST_ELEMENTS // max(rows, 1))
+    columns = d.size(most=MOST_OUTPUT // max(rows, 1))
     dtype = d.maybe(d.dtype) if d.dtype == torch.int64 else d.dtype
     return call(rows, columns, offset=d.maybe(0, 1, -1, 3, -4, 100, -100), dtype=dtype)
 

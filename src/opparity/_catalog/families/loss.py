@@ -9,6 +9,7 @@ import torch
 
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import ANY, OMIT, Arguments, Draw, at_least, between, call
+from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, INEXACT, Options, declare, op
 from opparity._catalog.windows import batch, room
 
@@ -38,15 +39,12 @@ def _reduced(formula: Callable[..., Any]) -> Callable[..., Any]:
     return reference
 
 
-def loss(
-    names: str, target: Domain = ANY, keywords: dict[str, Sequence[Any]] | None = None, **options: Unpack[Options]
-) -> None:
+def loss(names: str, target: Domain = ANY, keywords: Keywords | None = None, **options: Unpack[Options]) -> None:
     """Declare losses of an input and a target of one shape. `keywords` lists the values of each optional argument."""
 
     def generate(d: Draw) -> Arguments:
         shape = d.shape()
-        optional = {key: d.maybe(*values) for key, values in (keywords or {}).items()}
-        return call(d.tensor(shape), d.tensor(shape, target), **optional, reduction=_reduction(d))
+        return call(d.tensor(shape), d.tensor(shape, target), **optional(d, keywords), reduction=_reduction(d))
 
     declare(names, generate, **options)
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from opparity._cases.case import Domain
-from opparity._cases.draw import Arguments, Draw, call
-from opparity._catalog.stateful import module
+from opparity._cases.draw import Draw, call
+from opparity._catalog.stateful import Both, module
 
 _CLASSES = 5
 
@@ -98,7 +98,7 @@ def efficientnet(width: int) -> nn.Module:
     return _classifier(width, _unit(3, width, 3, nn.SiLU, stride=2), Residual(nn.Sequential(*body), nn.Identity()))
 
 
-def _images(d: Draw) -> tuple[Arguments, Arguments]:
+def _images(d: Draw) -> Both:
     # Batch norm in training needs several values a channel, even after two strides.
     shape = (d.size(2, 4), 3, d.size(8, 19), d.size(8, 19))
     return call(d.size(2, 17)), call(d.tensor(shape, Domain(mild=True, finite=True)))

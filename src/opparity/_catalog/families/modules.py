@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from opparity._cases.draw import Arguments, Draw, call
+from opparity._cases.draw import Draw, call
 from opparity._catalog.families.normalization import crashes_group_norm
-from opparity._catalog.stateful import module, module_op
+from opparity._catalog.stateful import Both, module, module_op
 
-Both = tuple[Arguments, Arguments]
 _MOST_FEATURES = 2051
 
 

@@ -7,6 +7,7 @@ import torch
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import Arguments, Draw, call
+from opparity._catalog.keywords import optional
 from opparity._catalog.op import FLOATS, declare
 
 _PARAMETER = Domain(written=True, mild=True, grad=False)
@@ -37,7 +38,7 @@ def _optimizer(names: str, fused: bool = False, **keywords: tuple[Any, ...]) -> 
             [d.tensor(shape, _PARAMETER), *(d.tensor(shape, _GRADIENT) for _ in range(count))]
             for shape, count in zip(shapes, counts, strict=False)
         ]
-        options = {name: d.maybe(*values) for name, values in keywords.items()}
+        options = optional(d, keywords)
         if options.get("nesterov"):
             options |= {"momentum": options["momentum"] or 0.9, "dampening": d.maybe(0)}
         options[d.pick("foreach", *["fused"] * fused)] = d.maybe(False, True)

@@ -6,6 +6,7 @@ import torch
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import Arguments, Draw, between, call
+from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, INEXACT, INTEGERS, Options, declare, op
 
 _PROBABILITY = between(0, 1, strict=True, grad=False)
@@ -131,9 +132,9 @@ def _randperm(d: Draw) -> Arguments:
     return call(count, dtype=d.maybe(d.dtype) if d.dtype == torch.int64 else d.dtype)
 
 
-def _filler(name: str, keywords: dict[str, tuple[Any, ...]], **options: Unpack[Options]) -> None:
+def _filler(name: str, keywords: Keywords, **options: Unpack[Options]) -> None:
     def generate(d: Draw) -> Arguments:
-        return call(d.tensor(d.shape(), _OVERWRITTEN), **{key: d.maybe(*values) for key, values in keywords.items()})
+        return call(d.tensor(d.shape(), _OVERWRITTEN), **optional(d, keywords))
 
     declare(f"Tensor.{name}", generate, **options)
 

@@ -1,7 +1,7 @@
 """Functions that reduce a whole tensor, or some of its axes, to one value."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import ANY, OMIT, Arguments, Draw, between, call
+from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, INEXACT, INTEGERS, Options, declare, op
 
 Reference = Callable[..., Any]
@@ -21,7 +22,7 @@ _CORRECTIONS = (0, 1, 2, 0.5)
 def reduction(
     names: str,
     domain: Domain = ANY,
-    keywords: dict[str, Sequence[Any]] | None = None,
+    keywords: Keywords | None = None,
     *,
     dims: Dims = "many",
     identity: bool = True,
@@ -36,7 +37,7 @@ def reduction(
 
     def generate(d: Draw) -> Arguments:
         shape, where = _reduced(d, dims, identity)
-        more = {key: d.maybe(*values) for key, values in (keywords or {}).items()}
+        more = optional(d, keywords)
         return call(d.tensor(shape, domain), **where, **more, dtype=result_dtype(d) if casts else OMIT)
 
     declare(names, generate, **options)

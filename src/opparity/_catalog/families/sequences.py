@@ -7,9 +7,8 @@ import torch
 
 from opparity._cases.case import Case, Domain, Tensor
 from opparity._cases.draw import OMIT, Arguments, Draw, call
-from opparity._catalog.stateful import module, module_op
+from opparity._catalog.stateful import Both, module, module_op
 
-Both = tuple[Arguments, Arguments]
 _MILD = Domain(mild=True)
 
 

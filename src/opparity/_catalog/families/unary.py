@@ -2,16 +2,15 @@
 
 import importlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import numpy as np
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import ANY, Arguments, Draw, at_least, between, call
+from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import COMPLEX, Options, declare, op
-
-Keywords = Mapping[str, Sequence[Any]]
 
 
 def unary(names: str, domain: Domain = ANY, keywords: Keywords | None = None, **options: Unpack[Options]) -> None:
@@ -21,11 +20,6 @@ def unary(names: str, domain: Domain = ANY, keywords: Keywords | None = None, **
         return call(d.tensor(d.shape(), domain), **optional(d, keywords))
 
     declare(names, generate, **options)
-
-
-def optional(d: Draw, keywords: Keywords | None) -> dict[str, Any]:
-    """For each keyword, one of its values or `OMIT`."""
-    return {key: d.maybe(*values) for key, values in (keywords or {}).items()}
 
 
 def scipy_special(name: str) -> Callable[..., Any]:
