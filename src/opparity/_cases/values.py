@@ -8,7 +8,7 @@ import torch
 from opparity._cases import case, recipes
 from opparity._cases.case import Domain, Drawn, Tensor
 from opparity._cases.recipes import Dice
-from opparity._cases.structures import STRUCTURES
+from opparity._cases.structures import STRUCTURES, without_repeats
 
 _PERIOD = 251
 """A prime, so that an index that wraps at a power of two lands on another value."""
@@ -25,6 +25,9 @@ def values_of(tensor: Tensor) -> torch.Tensor:
         values = period_of(tensor).repeat(tensor.numel // _PERIOD + 1)[: tensor.numel].view(tensor.shape)
     else:
         values = _draw(tensor, tensor.values).to(tensor.dtype)
+        # Rounding makes repeats of its own, so they are removed after it.
+        if tensor.domain.structure == "increasing":
+            values = without_repeats(values)
     strides = tensor.geometry.strides
     if 0 in strides:
         values = values[tuple(slice(1 if stride == 0 else None) for stride in strides)].expand(tensor.shape)
@@ -65,7 +68,7 @@ def _draw(tensor: Tensor, drawn: Drawn) -> torch.Tensor:
     precision = torch.float64 if tensor.dtype in (torch.float64, torch.complex128) else torch.float32
     dice = Dice(tensor.shape, torch.Generator().manual_seed(drawn.seed), precision)
     # PyTorch does not define complex results near overflow or at infinity.
-    mild = domain.mild or tensor.dtype.is_complex or domain.structure not in (None, "sorted")
+    mild = domain.mild or tensor.dtype.is_complex or domain.structure not in (None, "sorted", "increasing")
     if (mild and recipe in recipes.EXTREME) or ((domain.finite or domain.strict) and recipe in recipes.NON_FINITE):
         recipe = "normal"
     if tensor.dtype == torch.bool:

@@ -1,10 +1,12 @@
 """Operations on the bits of integers."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
+from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import ANY, Arguments, Draw, between, call
 from opparity._catalog.families.binary import binary, operands
 from opparity._catalog.families.unary import unary
@@ -19,10 +21,19 @@ _bitwise("bitwise_xor", numpy=np.bitwise_xor)
 unary("bitwise_not", dtypes=_BITS, family="bitwise", numpy=np.invert)
 
 
+def _counts(dtype: torch.dtype) -> Domain:
+    most = 8 * dtype.itemsize - 1
+    return between(0, most, strict=True, also=(most, 1))
+
+
 def shift(d: Draw) -> Arguments:
-    """Unlike C++, PyTorch defines a shift by a negative count or by the whole width: every bit goes."""
-    width = torch.iinfo(d.dtype).bits
-    return call(*operands(d, ANY, between(0, width - 1, also=(width - 1, width, 1)), "either"))
+    """The manual leaves undefined a count that is negative, or as large as the width of the promoted dtype."""
+    x, count = operands(d, ANY, _counts(d.dtype), "either")
+    if not (isinstance(x, Tensor) and isinstance(count, Tensor)) or x.dtype == count.dtype:
+        return call(x, count)
+    # A 0-d operand does not widen the other.
+    stand_ins = (torch.empty((0,) * bool(t.ndim), dtype=t.dtype, device="cpu") for t in (x, count))
+    return call(x, replace(count, domain=_counts(torch.result_type(*stand_ins))))
 
 
 declare("bitwise_left_shift", shift, dtypes=INTEGERS, numpy=np.left_shift)

@@ -104,11 +104,22 @@ def arange(d: Draw) -> Arguments:
     return call(start, end, step=step if step != 1 else d.maybe(1), dtype=dtype)
 
 
+def _safe_to_truncate(span: int, steps: int) -> int:
+    """These steps or fewer, so that no point is left just below a whole number by a step that had to be rounded."""
+    gaps = max(steps - 1, 1)
+    common = math.gcd(span, gaps)
+    exact_step = (gaps // common).bit_count() == 1
+    # Points that miss the whole numbers do so by 1 / gaps, which must exceed float32's error.
+    misses = common == 1 and gaps < 10_000
+    return steps if exact_step or misses else 2 ** (gaps.bit_length() - 1) + 1
+
+
 @op("linspace", dtypes=(*INEXACT, *INTEGERS), numpy=_as_numpy(np.linspace))
 def linspace(d: Draw) -> Arguments:
     ends = (0, 1, 10, 100, *(-7,) * d.dtype.is_signed, *(0.1, -2.5, 1000.5) * d.floating)
     start, end = d.pick(*ends), d.pick(*ends[1:], 0, *(1 + 2j,) * d.dtype.is_complex)
-    return call(start, end, d.size(), dtype=_dtype(d))
+    steps = d.size()
+    return call(start, end, steps if d.floating else _safe_to_truncate(end - start, steps), dtype=_dtype(d))
 
 
 @op("logspace", dtypes=INEXACT, numpy=_as_numpy(np.logspace))

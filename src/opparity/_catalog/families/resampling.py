@@ -31,7 +31,8 @@ def _resized(d: Draw, planes: Sequence[int], rank: int) -> tuple[tuple[int, ...]
 def interpolate(d: Draw) -> Arguments:
     rank, planes = d.pick(1, 2, 2, 2, 3), (d.size(), d.size(1))
     spatial, keywords = _resized(d, planes, rank)
-    if d.chance(0.55):
+    # The manual does not say how a blend of integers is rounded, and the CPU's kernels use fixed-point weights.
+    if d.floating and d.chance(0.55):
         mode = d.pick(*_SMOOTH_MODES[rank])
         keywords["align_corners"] = OMIT if mode == "lanczos" else d.chance(0.3) or d.maybe(False)
         keywords["antialias"] = mode == "lanczos" or (rank == 2 and d.chance(0.3)) or d.maybe(False)

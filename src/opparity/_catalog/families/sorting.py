@@ -11,6 +11,7 @@ from opparity._cases.draw import OMIT, Arguments, Draw, call
 from opparity._catalog.op import FLOATS, INTEGERS, REAL, declare, op
 
 _ASCENDING = Domain(finite=True, structure="sorted", grad=False)
+_INCREASING = Domain(finite=True, structure="increasing", grad=False)
 _NO_GRADIENT = Domain(grad=False)
 
 
@@ -132,7 +133,9 @@ def _searchsorted(d: Draw) -> Arguments:
 
 @op("bucketize", dtypes=(*FLOATS, *INTEGERS), numpy=lambda x, edges, **how: _numpy_searchsorted(edges, x, **how))
 def _bucketize(d: Draw) -> Arguments:
-    values, boundaries = _sought(d, d.shape()), d.tensor((d.size(),), _ASCENDING)
+    """The manual leaves the result undefined if a boundary repeats, so the dtype limits how many there are."""
+    most = {1: 256, 2: 60_000}.get(d.dtype.itemsize, 2**31)
+    values, boundaries = _sought(d, d.shape()), d.tensor((d.size(most=most),), _INCREASING)
     return call(values, boundaries, out_int32=d.maybe(True, False), right=d.maybe(True, False))
 
 

@@ -76,7 +76,9 @@ def polygamma(d: Draw) -> Arguments:
 @op("mvlgamma special.multigammaln", numpy=scipy("multigammaln"))
 def mvlgamma(d: Draw) -> Arguments:
     dimension = d.pick(1, 2, 3, 5)
-    return call(d.tensor(d.shape(), at_least((dimension - 1) / 2, strict=True)), dimension)
+    # The manual defines it only above the bound, so the least value is one that the dtype can tell from that.
+    least = (dimension - 1) / 2 * (1 + torch.finfo(d.dtype if d.floating else torch.float32).eps)
+    return call(d.tensor(d.shape(), at_least(least, strict=True, nonzero=True)), dimension)
 
 
 def _polynomial(name: str, x: Domain, reference: Callable[..., Any]) -> None:

@@ -71,7 +71,8 @@ unary("ceil", numpy=np.ceil)
 unary("trunc fix", numpy=np.trunc)
 unary("frac", numpy=lambda x: np.modf(x)[0])
 unary("round", keywords={"decimals": (0, 1, 3, -1)}, numpy=np.round)
-unary("frexp", numpy=np.frexp)
+# Every exponent satisfies the definition at an infinity or a NaN, and C leaves it unspecified.
+unary("frexp", Domain(finite=True), numpy=np.frexp)
 
 unary("real", numpy=np.real)
 unary("imag", dtypes=COMPLEX, numpy=np.imag)
