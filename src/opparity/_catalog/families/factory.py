@@ -10,11 +10,9 @@ import torch
 
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import OMIT, Arguments, Draw, call
-from opparity._catalog.families.unary import Keywords, optional
+from opparity._catalog.keywords import Keywords, memory_format, optional
 from opparity._catalog.op import ALL, FLOATS, INEXACT, INTEGERS, declare, op
-
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_MOST_ELEMENTS = 300_000
+from opparity._catalog.windows import MOST_OUTPUT
 
 
 def _dtype(d: Draw) -> Any:
@@ -25,7 +23,7 @@ def _dtype(d: Draw) -> Any:
 def _size(d: Draw) -> tuple[int, ...]:
     """No tensor has this shape yet, so nothing else bounds it."""
     shape = d.shape()
-    while math.prod(shape) > _MOST_ELEMENTS:
+    while math.prod(shape) > MOST_OUTPUT:
         shape = (max(shape), *sorted(shape)[1:-1])
     return shape
 
@@ -57,8 +55,7 @@ def _constant(name: str, value: int | None) -> None:
 
     def like(d: Draw) -> Arguments:
         x, dtype = _model(d), d.maybe(*ALL)
-        formats = torch.preserve_format, torch.contiguous_format, _FORMATS.get(x.ndim, torch.contiguous_format)
-        return call(x, *filling(d, dtype or d.dtype), dtype=dtype, memory_format=d.maybe(*formats))
+        return call(x, *filling(d, dtype or d.dtype), dtype=dtype, memory_format=memory_format(d, x.ndim))
 
     def new(d: Draw) -> Arguments:
         size, dtype = _size(d), d.maybe(*ALL)
@@ -107,11 +104,22 @@ def arange(d: Draw) -> Arguments:
     return call(start, end, step=step if step != 1 else d.maybe(1), dtype=dtype)
 
 
+def _safe_to_truncate(span: int, steps: int) -> int:
+    """These steps or fewer, so that no point is left just below a whole number by a step that had to be rounded."""
+    gaps = max(steps - 1, 1)
+    common = math.gcd(span, gaps)
+    exact_step = (gaps // common).bit_count() == 1
+    # Points that miss the whole numbers do so by 1 / gaps, which must exceed float32's error.
+    misses = common == 1 and gaps < 10_000
+    return steps if exact_step or misses else 2 ** (gaps.bit_length() - 1) + 1
+
+
 @op("linspace", dtypes=(*INEXACT, *INTEGERS), numpy=_as_numpy(np.linspace))
 def linspace(d: Draw) -> Arguments:
     ends = (0, 1, 10, 100, *(-7,) * d.dtype.is_signed, *(0.1, -2.5, 1000.5) * d.floating)
     start, end = d.pick(*ends), d.pick(*ends[1:], 0, *(1 + 2j,) * d.dtype.is_complex)
-    return call(start, end, d.size(), dtype=_dtype(d))
+    steps = d.size()
+    return call(start, end, steps if d.floating else _safe_to_truncate(end - start, steps), dtype=_dtype(d))
 
 
 @op("logspace", dtypes=INEXACT, numpy=_as_numpy(np.logspace))
@@ -123,12 +131,12 @@ def logspace(d: Draw) -> Arguments:
 @op("eye", numpy=_as_numpy(lambda n, m=None: np.eye(n, m)))
 def eye(d: Draw) -> Arguments:
     rows = d.size(most=513)
-    return call(rows, m=d.maybe(d.size(most=_MOST_ELEMENTS // max(rows, 1))), dtype=_dtype(d))
+    return call(rows, m=d.maybe(d.size(most=MOST_OUTPUT // max(rows, 1))), dtype=_dtype(d))
 
 
 def triangle(d: Draw) -> Arguments:
     rows = d.size(most=8219)
-    columns = d.size(most=_MOST_ELEMENTS // max(rows, 1))
+    columns = d.size(most=MOST_OUTPUT // max(rows, 1))
     dtype = d.maybe(d.dtype) if d.dtype == torch.int64 else d.dtype
     return call(rows, columns, offset=d.maybe(0, 1, -1, 3, -4, 100, -100), dtype=dtype)
 

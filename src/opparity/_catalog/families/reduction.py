@@ -1,7 +1,7 @@
 """Functions that reduce a whole tensor, or some of its axes, to one value."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import ANY, OMIT, Arguments, Draw, between, call
+from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, INEXACT, INTEGERS, Options, declare, op
 
 Reference = Callable[..., Any]
@@ -21,7 +22,7 @@ _CORRECTIONS = (0, 1, 2, 0.5)
 def reduction(
     names: str,
     domain: Domain = ANY,
-    keywords: dict[str, Sequence[Any]] | None = None,
+    keywords: Keywords | None = None,
     *,
     dims: Dims = "many",
     identity: bool = True,
@@ -36,7 +37,7 @@ def reduction(
 
     def generate(d: Draw) -> Arguments:
         shape, where = _reduced(d, dims, identity)
-        more = {key: d.maybe(*values) for key, values in (keywords or {}).items()}
+        more = optional(d, keywords)
         return call(d.tensor(shape, domain), **where, **more, dtype=result_dtype(d) if casts else OMIT)
 
     declare(names, generate, **options)
@@ -140,7 +141,21 @@ declare("max", _max_or_min, numpy=_extremum(np.max, np.argmax, np.maximum))
 declare("min", _max_or_min, numpy=_extremum(np.min, np.argmin, np.minimum))
 
 
-@op("mode")
+def _any_mode(mode: Reference, x: torch.Tensor, **keywords: Any) -> Any:
+    """Any of the most frequent values is a mode. What is defined is how often it occurs, and that the index has it."""
+    values, indices = mode(x, **keywords)
+    dim = keywords.get("dim", -1)
+    kept, positions = (t.unsqueeze(dim) if t.ndim < x.ndim else t for t in (values, indices))
+    picked = x.gather(dim, positions)
+    # Nothing says whether NaNs count as one value.
+    unordered = x.isnan().any(dim, keepdim=True)
+    count = (x == kept).sum(dim, keepdim=True).masked_fill(unordered, 0)
+    # The difference is zero, and so is its gradient if the value's goes to the index.
+    apart = torch.where(kept.isfinite() & ~unordered, kept - picked, 0) if x.is_floating_point() else kept ^ picked
+    return count.view_as(values), ((kept == picked) | unordered).view_as(indices), apart
+
+
+@op("mode", through=_any_mode)
 def _mode(d: Draw) -> Arguments:
     shape = d.shape()
     dim = d.axis(len(shape)) if d.chance(0.6) else OMIT
