@@ -72,16 +72,18 @@ def _search(reference: Reference, failure: Failure, target: Target | None) -> Cu
     with _Listing((), [], _DEEPEST if target else 1) as listing:
         staged.run()
     calls = sorted(listing.calls, key=lambda call: -len(call.path))[-_MOST_CALLS:]
-    if len(calls) == 1 and _is_whole(failure):
-        return _named(calls[0], whole=True)
+    outermost = [call for call in calls if len(call.path) == 1]
+    whole = _named(outermost[0], whole=True) if len(outermost) == 1 and _is_whole(failure) else None
+    if whole and len(calls) == 1:
+        return whole
     others = _on_target(calls, target) if target else [_in_float64(call) for call in calls]
     for call, other in zip(calls, others, strict=True):
         if other is not None and _differs(call.result, other):
             staged = reference.experiment()
             with _Swapping(call.path, other):
                 if _moved(reference.eager.seen, staged.run(), failure, towards_got=target is not None):
-                    return _named(call, whole=len(call.path) == 1 == sum(len(c.path) == 1 for c in calls))
-    return None
+                    return _named(call, whole=len(outermost) == 1 and call is outermost[0])
+    return whole
 
 
 def _is_whole(failure: Failure) -> bool:

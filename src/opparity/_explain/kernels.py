@@ -10,8 +10,12 @@ from opparity import _torch_private as private
 from opparity._cases.case import leaves
 
 _PLUMBING = re.compile(r"clone|to_copy|copy|where|masked_fill|fill|zero|unsafe_view|local_scalar_dense|new_.*|.*_like")
-_SPELLING = re.compile(r"^_+|_+$|^special_|^linalg_|^native_|\dd(?=_|$)|_with_indices|_legit.*|_copy$|_[cr]2[cr]$")
-_SIBLINGS = re.compile(r"^shifted_(?=cheby)|(?<=chebyshev_polynomial)_\w$|(?<=^bessel)_\w\d$")
+_SPELLING = re.compile(
+    r"^_+|_+$|^special_|^linalg_|^native_|\dd(?=_|$)|_with_indices|_legit.*|_copy$|_forward$|_[cr]2[cr]$"
+)
+_SIBLINGS = re.compile(
+    r"^shifted_(?=cheby)|(?<=chebyshev_polynomial)_\w$|(?<=^bessel)_\w\d$|^modified_bessel_(?=i)|(?<=i)[01]$"
+)
 """Functions that are written from one template."""
 _ONE_KERNEL = dict.fromkeys(("amax", "amin", "aminmax", "min"), "max") | {"argmin": "argmax", "cummin": "cummax"}
 _ONE_KERNEL |= {"minimum": "maximum", "fmin": "fmax", "clamp_min": "clamp", "clamp_max": "clamp", "nanmedian": "median"}

@@ -29,8 +29,8 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return torch.where(x * beta > threshold, x, (1 + (x * beta).exp()).log() / beta)
 
 
-def _divide(x: Tensor, y: Any, rounding_mode: str | None = None) -> Tensor:
-    return (x / y).floor() if rounding_mode == "floor" else x.div(y, rounding_mode=rounding_mode)
+def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
+    return (x / y).floor() if rounding_mode == "floor" else torch.div(x, y, rounding_mode=rounding_mode)
 
 
 FORMULAS: dict[str, Callable[..., Tensor]] = {
@@ -44,9 +44,10 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "logaddexp2": lambda x, y: (x.exp2() + y.exp2()).log2(),
     "logcumsumexp": lambda x, dim: x.exp().cumsum(dim).log(),
     "mish": lambda x: x * _softplus(x, 1, math.inf).tanh(),
+    "remainder": lambda x, y: x - _divide(x, y, "floor") * y,
     "softplus": _softplus,
 }
-"""By ATen name, each for the operator's first result."""
+"""By ATen name, each for the operator's first result. An exact operator's has a say only at infinities."""
 
 _BY_CASES = ("sign", "sgn", "heaviside", "hardshrink", "softshrink", "threshold")
 """Defined for operands below, at and above some bound, and NaN is none of them."""
