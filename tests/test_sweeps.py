@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from opparity import UsageError, check_op
+from opparity._catalog.op import REGISTRY
 from opparity._cli import sweep
 from opparity._cli.main import app
 from opparity._cli.request import Request
@@ -278,3 +279,34 @@ def test_an_oversized_generated_case_is_not_run(unconfirmed, monkeypatch):
     result = check_op("neg", checks=["forward"], dtypes=["float32"], cases=24)
     assert result.counts["pass"] and result.counts["inconclusive"]
     assert any("which needs --huge" in note for note in result.notes)
+
+
+def test_the_repro_of_a_crash_with_out_passes_out(tmp_path):
+    source = "def exp(x, out=None):\n    return torch.exp(x) if out is None else os.abort()\n"
+    settings = replace(SETTINGS, checks=settings_from({}, checks=["mutation"]).checks, cases=40)
+    (finding,) = run(Request(settings=settings, entries=kernels(tmp_path, source, "exp"))).findings
+    assert finding.status == "crash"
+    assert "out=out" in finding.repro.read_text()
+
+
+def test_corrupt_memory_is_blamed_on_the_fatal_call_and_spares_the_rest(tmp_path):
+    (tmp_path / "corrupting.py").write_text(
+        "import os, torch\n"
+        "from opparity._catalog import lookup, op\n"
+        "from opparity._judge.judge import Judge\n"
+        "from dataclasses import replace\n"
+        "def neg(x):\n"
+        "    if x.numel() > 60:\n"
+        "        Judge.compare = lambda *args, **kwargs: os.abort()\n"
+        "    return torch.neg(x)\n"
+        "fatal = lambda case: case.tensors['x'].numel > 60\n"
+        "op.REGISTRY['corrupting'] = replace(lookup.find('neg'), name='corrupting', fn=neg, fatal=fatal)\n"
+    )
+    settings = replace(SETTINGS, cases=24, shrink=False)
+    try:
+        request = Request(settings=settings, subjects=("corrupting",), imports=(str(tmp_path / "corrupting.py"),))
+        result = run(request)
+    finally:
+        REGISTRY.pop("corrupting", None)
+    assert result.counts["crash"] and result.counts["pass"]
+    assert result.counts["crash"] + result.counts["pass"] == result.cases

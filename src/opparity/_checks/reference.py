@@ -125,8 +125,8 @@ def _ways(subject: Subject, case: Case, device: str) -> Iterator[Way]:
 def _forms(subject: Subject, case: Case, way: Way, errors: list[BaseException]) -> Iterator[Case]:
     """The case, then plainer forms of it. `errors` holds what the earlier ones raised."""
     if case.form == "out" and "out" not in case.kwargs:
-        if (with_out := _with_out(subject, case, way)) is not None:
-            yield with_out
+        if (complete := with_out(subject, case, way)) is not None:
+            yield complete
     else:
         yield case
     if case.invalid is not None:
@@ -144,7 +144,7 @@ def _forms(subject: Subject, case: Case, way: Way, errors: list[BaseException]) 
         yield replace(case.map(lambda _, tensor: replace(tensor, requires_grad=False)), backward=None)
 
 
-def _with_out(subject: Subject, case: Case, way: Way) -> Case | None:
+def with_out(subject: Subject, case: Case, way: Way) -> Case | None:
     """The case with `out=` tensors of the shapes and dtypes that the plain call returns."""
     try:
         outputs = Reference(subject, replace(case, form="function"), way).eager.of_kind("output")

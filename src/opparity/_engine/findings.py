@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 
 from opparity._cases.case import dtype_name
 from opparity._checks.outcome import Failure
+from opparity._checks.reference import Way, with_out
 from opparity._core.evidence import Evidence
 from opparity._core.result import Finding
 from opparity._core.vocabulary import Status
@@ -110,6 +112,9 @@ def _evidence_of(cause: Cause) -> Evidence:
 def reproduce(bench: Bench, source: Source, failure: Failure, heading: str, name: str, seconds: float) -> Repro:
     """Writes and runs the script on a lane, which has the device but may not have the run folder."""
     origin = script.Origin(under(bench.root, source.file), source.symbol) if source.file else None
+    if failure.ran.form == "out" and "out" not in failure.ran.kwargs:
+        # The process died before it could report the tensors that it had made for `out=`.
+        failure = replace(failure, ran=with_out(bench.subject(source), failure.ran, Way()) or failure.ran)
     context = script.Context(bench.target, bench.settings, bench.imports, bench.timeout)
     with tempfile.TemporaryDirectory(prefix="opparity-repro-") as scratch:
         path = Path(scratch, name)
