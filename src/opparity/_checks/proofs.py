@@ -78,7 +78,7 @@ def _manner(d: Deviation, sample: Sample) -> str:
     close = (
         double
         and (sample.relative or 1) < 1e-5
-        and 1e-10 < abs(d.got - d.expected) / (abs(d.expected) or 1e-300) < 1e-5
+        and 1e-12 < abs(d.got - d.expected) / (abs(d.expected) or 1e-300) < 1e-5
     )
     saturated = double and abs(d.got) == torch.finfo(torch.float32).max < abs(d.expected)
     return SINGLE_PRECISION if close or saturated else ""

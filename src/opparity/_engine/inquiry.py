@@ -120,7 +120,7 @@ class Inquiry:
         if self._may_share and (general := sameness.general_key(failure)):
             return _hashed(*general)
         if culprit is not None:
-            return _hashed(*sameness.culprit_key(culprit, trigger))
+            return _hashed(*sameness.culprit_key(culprit, failure, trigger))
         if programs.is_generated(failure.case) and trigger.key:
             # Whether a wrong write shows in an input or in an output depends on what the program returns.
             return _hashed(mismatch.check is Check.GRADIENT, mismatch.symptom.replace("input", "output"), *trigger.key)

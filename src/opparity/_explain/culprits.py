@@ -69,9 +69,9 @@ def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | 
 
 def _search(reference: Reference, failure: Failure, target: Target | None) -> Culprit | None:
     staged = reference.experiment()
-    with _Listing((), [], _DEEPEST if target else 1) as listing:
+    with _Listing((), _DEEPEST if target else 1) as listing:
         staged.run()
-    calls = sorted(listing.calls, key=lambda call: -len(call.path))[-_MOST_CALLS:]
+    calls = sorted(listing.calls or listing.views, key=lambda call: -len(call.path))[-_MOST_CALLS:]
     outermost = [call for call in calls if len(call.path) == 1]
     whole = _named(outermost[0], whole=True) if len(outermost) == 1 and _is_whole(failure) else None
     if whole and len(calls) == 1:
@@ -100,23 +100,28 @@ def _named(call: _Call, whole: bool) -> Culprit:
 
 
 class _Listing(private.DispatchMode):
-    def __init__(self, path: Path, calls: list[_Call], depth: int) -> None:
+    def __init__(self, path: Path, depth: int) -> None:
         super().__init__()
-        self.calls, self._path, self._depth, self._count = calls, path, depth, 0
+        self.calls: list[_Call] = []
+        self.views: list[_Call] = []
+        self._path, self._depth, self._count = path, depth, 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, path = kwargs or {}, (*self._path, self._count)
         self._count += 1
         pure = private.functional_form(op)
         if pure is None or not private.op_name(op).startswith("aten::") or kernels.is_idle(op, args, kwargs):
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            if op.is_view and kernels.name_of(op) != "detach":
+                self.views.append(_Call(path, op, _copied(args), kwargs, _copied(result)))
+            return result
         own, keywords = _copied(args), _copied(_without_outs(op, kwargs))
         result = op(*args, **kwargs)
         self.calls.append(_Call(path, pure, own, keywords, _copied(result)))
         if len(path) < self._depth and (decomposition := private.decomposition(pure)):
             # Decompositions are written for tracing, and reject some real calls.
             with contextlib.suppress(Exception):
-                listing = _Listing(path, [], self._depth)
+                listing = _Listing(path, self._depth)
                 _decomposed(decomposition, own, keywords, listing)
                 self.calls += listing.calls
         return result

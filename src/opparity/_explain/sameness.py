@@ -13,7 +13,7 @@ import torch
 from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._cases.material import Material
-from opparity._checks.outcome import GENERAL_MANNERS, Failure
+from opparity._checks.outcome import GENERAL_MANNERS, GIVES_NAN, Failure
 from opparity._checks.reference import Way, stage
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
@@ -57,11 +57,13 @@ def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[
     return str(check), symptom, mismatch.manner, _category(failure.ran.dtype), *_conditions(trigger, left_out)
 
 
-def culprit_key(culprit: Culprit, trigger: Trigger) -> tuple[str, ...]:
+def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[str, ...]:
     """The same whether the call was made directly or inside a composite, whose trigger speaks of other operands."""
     left_out = (*_NON_FINITE, "keyword", "frozen", "method")
     kernel = kernels.convention_of(culprit.kernel) if culprit.operands else culprit.kernel
-    return kernel, _category(culprit.dtype), culprit.operands, *_conditions(trigger, left_out)
+    # What turns an infinity into NaN also spreads a NaN.
+    operands = GIVES_NAN if culprit.operands and failure.mismatch.manner == GIVES_NAN else culprit.operands
+    return kernel, _category(culprit.dtype), operands, *_conditions(trigger, left_out)
 
 
 def _conditions(trigger: Trigger, left_out: tuple[str, ...]) -> list[str]:

@@ -44,10 +44,9 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "logaddexp2": lambda x, y: (x.exp2() + y.exp2()).log2(),
     "logcumsumexp": lambda x, dim: x.exp().cumsum(dim).log(),
     "mish": lambda x: x * _softplus(x, 1, math.inf).tanh(),
-    "remainder": lambda x, y: x - _divide(x, y, "floor") * y,
     "softplus": _softplus,
 }
-"""By ATen name, each for the operator's first result. An exact operator's has a say only at infinities."""
+"""By ATen name, each for the operator's first result. `remainder` is defined as Python's modulus, so it has none."""
 
 _BY_CASES = ("sign", "sgn", "heaviside", "hardshrink", "softshrink", "threshold")
 """Defined for operands below, at and above some bound, and NaN is none of them."""
