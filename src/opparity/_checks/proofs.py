@@ -56,7 +56,7 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
     return Mismatch(
         check,
         f"{slot.kind} value",
-        message + _REMARKS.get(manner, ""),
+        message + _remark(manner, d),
         tuple(lines),
         small=d.small,
         index=d.index,
@@ -68,6 +68,16 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
     )
 
 
+def _remark(manner: str, d: Deviation) -> str:
+    if manner == SINGLE_PRECISION and _relative(d) < 1e-10:
+        return "; a constant may have been rounded to float32"
+    return _REMARKS.get(manner, "")
+
+
+def _relative(d: Deviation) -> float:
+    return abs(d.got - d.expected) / (abs(d.expected) or 1e-300)
+
+
 def _manner(d: Deviation, sample: Sample) -> str:
     if d.out_of_range:
         return OUT_OF_RANGE
@@ -75,11 +85,7 @@ def _manner(d: Deviation, sample: Sample) -> str:
         return GIVES_NAN if d.got != d.got else DROPS_NAN
     double = d.dtype in (torch.float64, torch.complex128)
     # Of the worst element too: one that is wholly wrong may still be tiny beside its neighbours.
-    close = (
-        double
-        and (sample.relative or 1) < 1e-5
-        and 1e-12 < abs(d.got - d.expected) / (abs(d.expected) or 1e-300) < 1e-5
-    )
+    close = double and (sample.relative or 1) < 1e-5 and _relative(d) < 1e-5
     saturated = double and abs(d.got) == torch.finfo(torch.float32).max < abs(d.expected)
     return SINGLE_PRECISION if close or saturated else ""
 

@@ -109,8 +109,8 @@ class _Listing(private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, path = kwargs or {}, (*self._path, self._count)
         self._count += 1
-        pure = private.functional_form(op)
-        if pure is None or not private.op_name(op).startswith("aten::") or kernels.is_idle(op, args, kwargs):
+        pure = private.functional_form(op) or op
+        if not private.op_name(op).startswith("aten::") or kernels.is_idle(op, args, kwargs):
             result = op(*args, **kwargs)
             if op.is_view and kernels.name_of(op) != "detach":
                 self.views.append(_Call(path, op, _copied(args), kwargs, _copied(result)))
@@ -141,7 +141,7 @@ class _Swapping(private.DispatchMode):
             return op(*args, **kwargs)
         others = self._result
         if len(self._path) > 1:
-            decomposition, inside = private.decomposition(private.functional_form(op)), self._path[1:]
+            decomposition, inside = private.decomposition(private.functional_form(op) or op), self._path[1:]
             others = _decomposed(decomposition, args, _without_outs(op, kwargs), _Swapping(inside, self._result))
         result = op(*args, **kwargs)
         for tensor, other in zip(_tensors(result), _tensors(others), strict=False):

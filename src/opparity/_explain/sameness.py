@@ -63,7 +63,7 @@ def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[s
     kernel = kernels.convention_of(culprit.kernel) if culprit.operands else culprit.kernel
     # What turns an infinity into NaN also spreads a NaN.
     operands = GIVES_NAN if culprit.operands and failure.mismatch.manner == GIVES_NAN else culprit.operands
-    return kernel, _category(culprit.dtype), operands, *_conditions(trigger, left_out)
+    return kernel, operands or _category(culprit.dtype), *_conditions(trigger, left_out)
 
 
 def _conditions(trigger: Trigger, left_out: tuple[str, ...]) -> list[str]:

@@ -50,6 +50,7 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
 
 _BY_CASES = ("sign", "sgn", "heaviside", "hardshrink", "softshrink", "threshold")
 """Defined for operands below, at and above some bound, and NaN is none of them."""
+_HINGED = re.compile("multi.*margin_loss|_prelu_kernel")
 _EARLY_OVERFLOW = ("sinh", "cosh")
 
 
@@ -71,8 +72,8 @@ def open_question(node: Node, arguments: Arguments) -> str | None:
         return "for NaN, PyTorch's polynomials return uninitialised memory in every dtype"
     if name in ("signbit", "copysign", "searchsorted", "bucketize") and any(t.isnan().any() for t in tensors):
         return "NaN has no defined sign, and no defined place among sorted values"
-    if re.match("multi.*margin_loss", name) and not first.isfinite().all():
-        return "PyTorch does not define whether a margin that is NaN counts"
+    if _HINGED.match(name) and not all(tensor.isfinite().all() for tensor in tensors):
+        return "PyTorch does not define whether a non-finite term counts on the flat side of a hinge"
     if name == "pow" and _divides_integers_by_zero(node, arguments):
         return "PyTorch does not define a negative power of the integer 0"
     if _returns_positions(node) and first.isnan().sum() > 1:
