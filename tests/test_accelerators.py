@@ -30,3 +30,17 @@ def test_the_device_follows_the_inputs(device):
 def test_a_fault_on_the_device_is_caught(device):
     result = opparity.check(lambda x: x.exp() + (not x.is_cpu), torch.randn(8), device=device, checks=["forward"])
     assert [(finding.device, finding.repro_confirmed) for finding in result.findings] == [(device, True)]
+
+
+def test_invalid_values_do_not_break_the_callers_device(device):
+    assert opparity.check_op("index_select", device=device, checks=["errors"], cases=200).counts["pass"]
+    assert torch.ones(1, device=device).item() == 1
+
+
+def test_a_profile_has_device_times(device):
+    if device == "mps":
+        pytest.skip("torch.profiler does not trace MPS")
+    x = torch.randn(512, 512, device=device)
+    with opparity.profile() as profile:
+        x @ x
+    assert [row.device_ns > 0 for row in profile.rows if row.op == "aten::mm"] == [True]

@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import opparity
+from opparity._cases.given import describe
+from opparity._catalog import lookup
+from opparity._checks import errors, subject
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
 
@@ -209,3 +212,11 @@ def test_what_the_reference_rejects_the_subject_rejects():
     result = opparity.check_op("softmax", wraps_the_axis, dtypes=["float32"], checks=["errors"], cases=60)
     assert {finding.check for finding in result.findings} == {"errors"}
     assert opparity.check_op("softmax", lambda x, dim: x.softmax(dim), checks=["errors"], cases=60).ok
+
+
+@pytest.mark.parametrize(("index", "dim", "risky"), [(7, 0, True), (0, 5, False)], ids=["bad index", "bad dim"])
+def test_only_a_rejection_of_values_may_break_a_gpu(index, dim, risky):
+    case, _ = describe("index_select", (torch.ones(3), dim, torch.tensor([index])), {}, {}, 0)
+    index_select = subject.for_op(lookup.find("index_select"))
+    assert errors.may_break_device(index_select, case, "cuda") is risky
+    assert not errors.may_break_device(index_select, case, "cpu")

@@ -31,10 +31,9 @@ def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate],
         probes = [probe for probe, outcome in zip(probes, outcomes, strict=True) if outcome.failure]
     found = {id(failure): (failure, tensor.dtype) for failure, tensor in reversed(probes)}
     narrowed = {key: case for key, (failure, dtype) in found.items() if (case := _narrowed(failure, dtype))}
-    outcomes = dict(zip(narrowed, own(list(narrowed.values())) if narrowed else (), strict=True))
-    return {
-        key: dtype_name(dtype) for key, (_, dtype) in found.items() if key not in outcomes or not outcomes[key].failure
-    }
+    outcomes = own(list(narrowed.values())) if narrowed else []
+    their_own = {key for key, outcome in zip(narrowed, outcomes, strict=True) if outcome.failure}
+    return {key: dtype_name(dtype) for key, (_, dtype) in found.items() if key not in their_own}
 
 
 def _narrowed(failure: Failure, dtype: torch.dtype) -> Case | None:

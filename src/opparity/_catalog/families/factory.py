@@ -119,7 +119,7 @@ def linspace(d: Draw) -> Arguments:
     ends = (0, 1, 10, 100, *(-7,) * d.dtype.is_signed, *(0.1, -2.5, 1000.5) * d.floating)
     start, end = d.pick(*ends), d.pick(*ends[1:], 0, *(1 + 2j,) * d.dtype.is_complex)
     steps = d.size()
-    return call(start, end, steps if d.floating else _safe_to_truncate(end - start, steps), dtype=_dtype(d))
+    return call(start, end, steps if d.floating else _safe_to_truncate(int(abs(end - start)), steps), dtype=_dtype(d))
 
 
 @op("logspace", dtypes=INEXACT, numpy=_as_numpy(np.logspace))
