@@ -88,3 +88,14 @@ def test_finite_differences_have_no_opinion_beside_a_singular_matrix():
         [-1.0000000000001035, -0.9999999999997754, 1.0],
     ]
     assert not opparity.check(torch.slogdet, torch.tensor(rows, dtype=torch.float64), checks=["gradient"]).findings
+
+
+def test_python_arithmetic_may_be_done_in_the_tensors_precision():
+    def corrected(x, step):
+        return x / (1 - 0.999 ** step.item())
+
+    def in_a_graph(x, step):
+        return x / (1 - 0.999**step)
+
+    assert status(in_a_graph, corrected, [1.0, 3.0], 2.0) == "inconclusive"
+    assert status(lambda x, step: in_a_graph(x, step) * 1.001, corrected, [1.0, 3.0], 2.0) == "fail"

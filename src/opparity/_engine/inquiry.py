@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opparity._cases.case import Case
 from opparity._cases.generate import Generator
-from opparity._checks.outcome import Failure, Outcome
+from opparity._checks.outcome import SINGLE_PRECISION, Failure, Outcome
 from opparity._core.known import DEATHS
 from opparity._core.vocabulary import Check, Status
 from opparity._engine import known
@@ -119,6 +119,8 @@ class Inquiry:
         name = self.name if source is self.source else source.name
         if self._may_share and (general := sameness.general_key(failure)):
             return _hashed(*general)
+        if self._may_share and culprit is not None and culprit.single_precision:
+            return _hashed(SINGLE_PRECISION)
         if culprit is not None:
             return _hashed(*sameness.culprit_key(culprit, failure, trigger))
         if programs.is_generated(failure.case) and trigger.key:

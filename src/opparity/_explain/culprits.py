@@ -9,7 +9,7 @@ import cmath
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,8 @@ class Culprit:
     """`nan` or `inf` if they hold one."""
     inner: str | None
     """The operator's name, unless it is all that the case calls."""
+    single_precision: bool = False
+    """Its float64 result is off by no more than float32's rounding, which the rest of the case amplifies."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ def _search(reference: Reference, failure: Failure, target: Target | None) -> Cu
             staged = reference.experiment()
             with _Swapping(call.path, other):
                 if _moved(reference.eager.seen, staged.run(), failure, towards_got=target is not None):
-                    return _named(call, whole=len(outermost) == 1 and call is outermost[0])
+                    culprit = _named(call, whole=len(outermost) == 1 and call is outermost[0])
+                    return replace(culprit, single_precision=_within_single_precision(call.result, other))
     return whole
 
 
@@ -200,6 +203,12 @@ def _in_float64(call: _Call) -> Any:
 def _differs(result: Any, other: Any) -> bool:
     pairs = zip(_tensors(result), _tensors(other), strict=False)
     return any(a.shape == b.shape and not identical(a, b.to(a.dtype)) for a, b in pairs)
+
+
+def _within_single_precision(result: Any, other: Any) -> bool:
+    pairs = list(zip(_tensors(result), _tensors(other), strict=False))
+    double = all(a.dtype == b.dtype == torch.float64 and a.shape == b.shape for a, b in pairs)
+    return double and all(torch.allclose(a, b, rtol=1e-6, atol=0) for a, b in pairs)
 
 
 def _moved(before: Mapping[Any, Any], after: Mapping[Any, Any], failure: Failure, towards_got: bool) -> bool:

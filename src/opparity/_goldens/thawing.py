@@ -128,6 +128,7 @@ class _StoredJudge(Judge):
             weakness=doubts.weakness,
             accumulates=doubts.accumulates,
             normalises=doubts.normalises,
+            reads_numbers=False,
             audit=doubts,
         )
         return cast(Oracle, oracle)

@@ -29,8 +29,11 @@ _OTHER_LIBRARY = 1e-9
 _BEYOND_DOUBT = 100
 """A quarter of the elements this many times too far off need no more reruns."""
 _MARGIN, _ISOLATED = 2, 2
-_MARGIN_ALONE = 16
-"""Eager's own error is what stands for the unknown insides of a kernel, and it cannot when eager is on trial."""
+_BLIND_MARGIN = 16
+"""For steps that jitter cannot reach: arithmetic in Python, and the insides of a kernel when eager is on trial.
+
+Otherwise eager's own error stands for those insides.
+"""
 _LONG = 256
 """Below this depth the envelope covers even a sum that drifts."""
 
@@ -213,7 +216,7 @@ class Judge:
             return Verdict(doubt="PyTorch takes another path while it is being recorded")
         # Over a sweep, some element is bound to fall in the tail. A fault that is this close shows in many.
         isolated = deviation.count <= max(_ISOLATED, wrong.numel() / 100)
-        margin = _MARGIN_ALONE if c.eager is None and deviation.small else _MARGIN
+        margin = _BLIND_MARGIN if deviation.small and (c.eager is None or self.oracle.reads_numbers) else _MARGIN
         if (deviation.small or isolated) and inexact(c.dtype) and (c.error <= margin * allowed).all():
             return Verdict(doubt="a small error lies just outside the envelope, which is only an estimate")
         if self.extreme_inputs and inexact(c.dtype) and self._finite_inputs:

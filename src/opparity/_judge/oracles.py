@@ -33,6 +33,8 @@ class Oracle(Protocol):
     """Whether it takes running means or factorises, which honestly turns an infinity into NaN."""
     rounds: bool
     """Whether jitter can move it at all."""
+    reads_numbers: bool
+    """Whether it computes in Python on floats from tensors. A graph does that arithmetic in the tensors' precision."""
     has_derivative: bool
     """Whether `nudged` is accurate enough to difference, and its derivative is meant to be the gradient."""
 
@@ -84,6 +86,7 @@ class TapeOracle:
         self.rounds = bool(self._numbers) or not all(
             node.semantics.exact and not node.semantics.unordered and node.drawn is None for node in self._tape.nodes
         )
+        self.reads_numbers = bool(self._tape.items)
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
 
     @cached_property
@@ -153,6 +156,7 @@ class BlackBoxOracle:
     """Jitters only the inputs and outputs, and takes the longest axis for the depth."""
 
     accumulates = normalises = rounds = True
+    reads_numbers = False
 
     def __init__(self, experiment: Experiment, grants: Grants, reason: str) -> None:
         self._experiment, self._grants = experiment, grants
