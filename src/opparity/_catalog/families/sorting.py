@@ -152,9 +152,8 @@ def _slicing_dim(d: Draw, shape: tuple[int, ...]) -> Any:
 def _unique(d: Draw) -> Arguments:
     shape, returns = d.shape(), _returns(d)
     dim = _slicing_dim(d, shape)
-    # Each NaN is a value of its own, and nothing says in which order they come.
-    ordered = dim is not OMIT or bool(returns["return_inverse"])
-    return call(d.tensor(shape, Domain(finite=ordered, grad=False)), sorted=d.maybe(True), **returns, dim=dim)
+    # Nothing says whether NaNs count as one value, as in NumPy, nor in which order they come.
+    return call(d.tensor(shape, Domain(finite=True, grad=False)), sorted=d.maybe(True), **returns, dim=dim)
 
 
 @op("unique_consecutive", dtypes=REAL)
