@@ -99,3 +99,8 @@ def test_python_arithmetic_may_be_done_in_the_tensors_precision():
 
     assert status(in_a_graph, corrected, [1.0, 3.0], 2.0) == "inconclusive"
     assert status(lambda x, step: in_a_graph(x, step) * 1.001, corrected, [1.0, 3.0], 2.0) == "fail"
+
+
+def test_a_recurrence_may_overflow_just_before_its_result_does():
+    x, degree = torch.tensor([-7000.0]), torch.tensor([12.0])
+    assert not opparity.check(torch.special.laguerre_polynomial_l, x, degree).findings

@@ -51,6 +51,7 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
 _BY_CASES = ("sign", "sgn", "heaviside", "hardshrink", "softshrink", "threshold")
 """Defined for operands below, at and above some bound, and NaN is none of them."""
 _HINGED = re.compile("multi.*margin_loss|_prelu_kernel")
+_TERMS_OVER_RESULT = 1024
 _EARLY_OVERFLOW = ("sinh", "cosh")
 
 
@@ -70,6 +71,8 @@ def open_question(node: Node, arguments: Arguments) -> str | None:
         return f"PyTorch does not define {name} of NaN"
     if node.semantics.recurrence and any(tensor.isnan().any() for tensor in tensors):
         return "for NaN, PyTorch's polynomials return uninitialised memory in every dtype"
+    if node.semantics.recurrence and (invoke(node, arguments)[0].abs() > _largest(node) / _TERMS_OVER_RESULT).any():
+        return "whether a polynomial overflows this near the limit depends on how its recurrence is written"
     if name in ("signbit", "copysign", "searchsorted", "bucketize") and any(t.isnan().any() for t in tensors):
         return "NaN has no defined sign, and no defined place among sorted values"
     if _HINGED.match(name) and not all(tensor.isfinite().all() for tensor in tensors):
