@@ -42,6 +42,11 @@ def parameters(op: Any) -> tuple[Parameter, ...]:
     )
 
 
+def without_outs(op: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    outs = {parameter.name for parameter in parameters(op) if parameter.is_out}
+    return {name: value for name, value in arguments.items() if name not in outs}
+
+
 def softmax_backward(grad_output: torch.Tensor, output: torch.Tensor, dim: int) -> torch.Tensor:
     return torch._softmax_backward_data(grad_output, output, dim, output.dtype)
 

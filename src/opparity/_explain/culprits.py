@@ -118,7 +118,7 @@ class _Listing(private.DispatchMode):
             if op.is_view and kernels.name_of(op) != "detach":
                 self.views.append(_Call(path, op, _copied(args), kwargs, _copied(result)))
             return result
-        own, keywords = _copied(args), _copied(_without_outs(op, kwargs))
+        own, keywords = _copied(args), _copied(private.without_outs(op, kwargs))
         result = op(*args, **kwargs)
         self.calls.append(_Call(path, pure, own, keywords, _copied(result)))
         if len(path) < self._depth and (decomposition := private.decomposition(pure)):
@@ -145,7 +145,7 @@ class _Swapping(private.DispatchMode):
         others = self._result
         if len(self._path) > 1:
             decomposition, inside = private.decomposition(private.functional_form(op) or op), self._path[1:]
-            others = _decomposed(decomposition, args, _without_outs(op, kwargs), _Swapping(inside, self._result))
+            others = _decomposed(decomposition, args, private.without_outs(op, kwargs), _Swapping(inside, self._result))
         result = op(*args, **kwargs)
         for tensor, other in zip(_tensors(result), _tensors(others), strict=False):
             if tensor.shape == other.shape:
@@ -157,11 +157,6 @@ def _decomposed(decomposition: Any, args: Any, kwargs: Any, mode: private.Dispat
     args, kwargs = _copied((args, kwargs))
     with mode:
         return decomposition(*args, **kwargs)
-
-
-def _without_outs(op: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    outs = {parameter.name for parameter in private.parameters(op) if parameter.is_out}
-    return {name: value for name, value in kwargs.items() if name not in outs}
 
 
 def _on_target(calls: Sequence[_Call], target: Target) -> list[Any]:

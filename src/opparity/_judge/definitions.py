@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from opparity import _torch_private as private
 from opparity._cases.case import leaves
 from opparity._judge.invoking import Arguments, invoke
 from opparity._judge.precision import inexact
@@ -57,14 +58,19 @@ _EARLY_OVERFLOW = ("sinh", "cosh")
 
 def formula_of(node: Node) -> Callable[..., Tensor] | None:
     plain_division = node.semantics.name == "div" and node.arguments.get("rounding_mode") is None
-    on_lists = any(type(value) in (list, tuple) for value in node.arguments.values())
-    return None if plain_division or on_lists else FORMULAS.get(node.semantics.name)
+    return FORMULAS.get(node.semantics.name) if _is_in_the_manual(node) and not plain_division else None
+
+
+def _is_in_the_manual(node: Node) -> bool:
+    """Other namespaces, and the forms that take lists, reuse its names with other arguments."""
+    name = private.op_name(node.op)
+    return name.startswith("aten::") and "_foreach_" not in name
 
 
 def open_question(node: Node, arguments: Arguments) -> str | None:
     """Why the manual does not say what this call returns, if it does not."""
     name, tensors = node.semantics.name, leaves(arguments, Tensor)
-    if not tensors:
+    if not (tensors and _is_in_the_manual(node)):
         return None
     first = tensors[0]
     if name in _BY_CASES and first.isnan().any():
@@ -91,7 +97,7 @@ def open_question(node: Node, arguments: Arguments) -> str | None:
 
 
 def _formula_disagrees(node: Node, arguments: Arguments) -> bool:
-    operands = {name: value for name, value in arguments.items() if name != "out"}
+    operands = private.without_outs(node.op, arguments)
     formula = formula_of(node)
     infinite = [tensor.isinf() for tensor in leaves(operands, Tensor) if formula and tensor.isinf().any()]
     if not infinite:

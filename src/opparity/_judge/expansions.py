@@ -33,8 +33,7 @@ def expansions(node: Node, arguments: Arguments, evaluate: Evaluate) -> list[Exp
     decomposition, formula = private.decomposition(node.op), formula_of(node)
     if node.written and (pure := private.functional_form(node.op)) not in (None, node.op):
         # In-place and out= forms round as the function does, and few have a decomposition of their own.
-        outs = {parameter.name for parameter in private.parameters(node.op) if parameter.is_out}
-        arguments = {name: value for name, value in arguments.items() if name not in outs}
+        arguments = private.without_outs(node.op, arguments)
         node, decomposition, formula = replace(node, written=()), pure, None
     elif node.semantics.scans or hasattr(torch.ops.prims, node.semantics.name):
         decomposition = None
