@@ -1,0 +1,38 @@
+# special.erfcx on onnxruntime (cpu, torch 2.13.0+cpu)
+# result[0]: got nan, expected 0.0281743, allowed error 6.9e-08
+# only when: at values such as x = 20
+import torch
+import os
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+
+def fn(x):
+    return torch.special.erfcx(x)
+
+
+x = torch.tensor([20.0])
+inputs = (x,)
+
+
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return [fn(*tensors)]
+
+
+def run(*tensors):
+    return list(execute(tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)))[0]
+
+
+model = Model()
+program = torch.export.export(model, tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs))
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+converted = torch.onnx.export(program, opset_version=20, verbose=False)
+open_session = lambda proto: onnxruntime.InferenceSession(proto, options, ['CPUExecutionProvider'])
+converted.initialize_inference_session(open_session)
+execute = lambda tensors: converted(*tensors)
+result = run(x)
+got = result[0].item()
+expected = 0.028174348741051323  # in float64; eager gives 0.0281743
+assert abs(got - expected) <= 6.93e-08, f"got {got}, expected {expected}"
