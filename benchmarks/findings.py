@@ -13,7 +13,7 @@ def verdict(path):
     except subprocess.TimeoutExpired:
         return "fails", "it hangs"
     last = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1][:100]
-    if last.startswith("ModuleNotFoundError"):
+    if last.startswith("ModuleNotFoundError") or "with CUDA enabled" in last or "no NVIDIA driver" in last:
         return "skipped", last
     return ("fails", last) if done.returncode else ("passes", "")
 

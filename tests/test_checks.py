@@ -220,3 +220,16 @@ def test_only_a_rejection_of_values_may_break_a_gpu(index, dim, risky):
     index_select = subject.for_op(lookup.find("index_select"))
     assert errors.may_break_device(index_select, case, "cuda") is risky
     assert not errors.may_break_device(index_select, case, "cpu")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "HalfTensor is not supported",
+        "getCudnnDataTypeFromScalarType() not supported for Long",
+        "cudnn RNN backward can only be called in training mode",
+    ],
+)
+def test_a_gpus_refusals_are_not_findings(message):
+    assert errors.declined(RuntimeError(message))
+    assert not errors.declined(RuntimeError("tensor does not have a device"))

@@ -62,8 +62,10 @@ def test_nothing_more_is_excused(subject, reference, inputs):
         (lambda x: 2 - x.flip(0).argmax(), torch.argmax, [[NAN, 1.0, NAN]]),
         (lambda x, y: (x / y).floor(), torch.floor_divide, [[1.0], [-INF]]),
         (lambda x: x.exp() / 2, torch.cosh, [[89.0]]),
+        (lambda x, y: (x / y).floor(), torch.floor_divide, [[1e-35], [-1e12]]),
+        (lambda x: x + 0, torch.special.i1, [[INF]]),
     ],
-    ids=["sign of NaN", "heaviside of NaN", "0 ** -1", "two NaNs", "floor of a quotient", "cosh"],
+    ids=["sign of NaN", "heaviside of NaN", "0 ** -1", "two NaNs", "floor of a quotient", "cosh", "underflow", "i1"],
 )
 def test_what_the_manual_leaves_open_is_not_blamed(subject, reference, inputs):
     assert status(subject, reference, *inputs) != "fail"

@@ -336,3 +336,16 @@ def test_an_error_that_only_overflow_explains_says_so():
 )
 def test_eager_is_not_blamed_where_nothing_is_defined(op, inputs, kwargs):
     assert not _eager(op, *map(torch.tensor, inputs), **kwargs).findings
+
+
+def test_a_precision_granted_to_recurrent_layers_reaches_their_products(monkeypatch):
+    class Coarse(nn.RNN):
+        def forward(self, x):
+            return super().forward((x.view(torch.int32) & -8192).view(torch.float32))
+
+    torch.manual_seed(0)
+    reference, subject, x = nn.RNN(4, 4), Coarse(4, 4), randn(3, 2, 4)
+    subject.load_state_dict(reference.state_dict())
+    assert forward(subject, reference, x).status == "fail"
+    monkeypatch.setattr("opparity._judge.precision._flags", lambda device: {"rnn": "tf32"})
+    assert forward(subject, reference, x).ok

@@ -20,6 +20,8 @@ from opparity._targets.base import Unsupported
 # Backends word these as they like, and rarely as NotImplementedError.
 _DECLINED = re.compile(
     r"not implemented for|not currently (implemented|supported)|doesn't support float64|is not supported on|"
+    r"Tensor is not supported|not supported for [A-Z]\w+|backward can only be called in training mode|"
+    r"to be on cpu, but it's on|check_fast_path_restrictions|"
     r"derivative for .* is not implemented|does not currently support double backward|@once_differentiable|"
     r"^apply\(\) takes no keyword arguments"
 )

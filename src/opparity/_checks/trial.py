@@ -56,6 +56,10 @@ class Trial:
     def judge(self) -> Judge:
         eager = None if self.plain_eager else self.eager.seen
         grants = replace(self.grants, everywhere=max(self.grants.everywhere, self._working_unit))
+        owner = self.eager.call.owner if grants.rnn > grants.matmul else None
+        if owner is not None and any(isinstance(part, torch.nn.RNNBase) for part in owner.modules()):
+            # The tape sees a recurrent layer only as its matrix products.
+            grants = replace(grants, matmul=grants.rnn)
         return Judge(self.reference.experiment, eager, self.reference.values, self.settings, grants, self.case.seed)
 
     def compare(self, check: Check, values: Observation) -> Mismatch | None:

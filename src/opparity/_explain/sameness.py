@@ -34,6 +34,8 @@ def general_key(failure: Failure) -> tuple[str, ...] | None:
     if mismatch.manner in GENERAL_MANNERS:
         return (mismatch.manner,)
     text = re.sub(r"on rank \d+: ", "", mismatch.message.partition("raises ")[2].rpartition(", but")[0])
+    # A complaint may be repeated for each axis.
+    text = text.partition("; ")[0]
     said = re.sub(r"\d+|'[^']*'|\[.*?\]", "", text)
     if re.search(r"\d|shape|size", text):
         # A wrong sharding rule raises whatever a kernel says of the wrong shapes.

@@ -53,6 +53,8 @@ _BY_CASES = ("sign", "sgn", "heaviside", "hardshrink", "softshrink", "threshold"
 """Defined for operands below, at and above some bound, and NaN is none of them."""
 _HINGED = re.compile("multi.*margin_loss|_prelu_kernel")
 _TERMS_OVER_RESULT = 1024
+_READING_NAN = ("signbit", "copysign", "searchsorted", "bucketize", "hash_tensor")
+_BESSEL = re.compile(r"bessel|^(special_)?i[01]$")
 _EARLY_OVERFLOW = ("sinh", "cosh")
 
 
@@ -79,8 +81,14 @@ def open_question(node: Node, arguments: Arguments) -> str | None:
         return "for NaN, PyTorch's polynomials return uninitialised memory in every dtype"
     if node.semantics.recurrence and (invoke(node, arguments)[0].abs() > _largest(node) / _TERMS_OVER_RESULT).any():
         return "whether a polynomial overflows this near the limit depends on how its recurrence is written"
-    if name in ("signbit", "copysign", "searchsorted", "bucketize") and any(t.isnan().any() for t in tensors):
-        return "NaN has no defined sign, and no defined place among sorted values"
+    if name in _READING_NAN and any(tensor.isnan().any() for tensor in tensors):
+        return "NaN has no defined sign or bits, and no defined place among sorted values"
+    if _BESSEL.search(name) and first.isinf().any():
+        return "at infinity, PyTorch's Bessel functions give NaN where other libraries give the limit"
+    if name.startswith("fractional_max_pool") and node.arguments["self"].dtype.itemsize == 2:
+        return "in half precision, rounding decides where a fractional window starts"
+    if name in ("div", "floor_divide") and formula_of(node) and _quotient_underflows(node, arguments):
+        return "the manual's formula floors a quotient that has underflowed to zero"
     if _HINGED.match(name) and not all(tensor.isfinite().all() for tensor in tensors):
         return "PyTorch does not define whether a non-finite term counts on the flat side of a hinge"
     if name == "pow" and _divides_integers_by_zero(node, arguments):
@@ -105,6 +113,14 @@ def _formula_disagrees(node: Node, arguments: Arguments) -> bool:
     documented, actual = invoke(replace(node, written=()), operands, formula)[0], invoke(node, arguments)[0]
     differs = ~documented.to(actual.dtype).isclose(actual, equal_nan=True)
     return any(bool((differs & where).any()) for where in infinite)
+
+
+def _quotient_underflows(node: Node, arguments: Arguments) -> bool:
+    dtype = next(ref.dtype for ref in node.results if ref)
+    if not dtype.is_floating_point:
+        return False
+    quotient = torch.as_tensor(arguments["self"]).double() / arguments["other"]
+    return bool(((quotient < 0) & (quotient > -torch.finfo(dtype).tiny)).any())
 
 
 def _divides_integers_by_zero(node: Node, arguments: Arguments) -> bool:
