@@ -46,7 +46,10 @@ class Op:
     dtypes: Sequence[torch.dtype] = ALL
     """The dtypes worth trying. Those that PyTorch does not implement are found by trial and left out."""
     through: Callable[..., Any] | None = None
-    """Called as `through(op, *args, **kwargs)` instead of the operator, to return only what is well defined."""
+    """Called as `through(op, *args, **kwargs)` instead of the operator, to return only what is well defined.
+
+    Goldens hold what it returned, so giving a released entry another one breaks their replay.
+    """
     numpy: Callable[..., Any] | None = None
     """An independent reference. It takes the same arguments, with arrays for tensors."""
     limits: Mapping[str, str] = field(default_factory=dict)

@@ -106,7 +106,6 @@ class _Calls(private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if kernels.name_of(op) != "detach":
-            (self.others if kernels.is_idle(op, args, kwargs) else self.working).add(
-                kernels.described(op, args, kwargs)
-            )
+            calls = self.others if kernels.is_idle(op, args, kwargs) else self.working
+            calls.add(kernels.described(op, args, kwargs))
         return op(*args, **kwargs)
