@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +40,11 @@ def parameters(op: Any) -> tuple[Parameter, ...]:
         Parameter(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out)
         for a in op._schema.arguments
     )
+
+
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments, the positional ones first."""
+    return dict(zip((parameter.name for parameter in parameters(op)), args, strict=False)) | dict(kwargs)
 
 
 def without_outs(op: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

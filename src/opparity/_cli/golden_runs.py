@@ -12,6 +12,7 @@ from msgspec import structs
 from opparity._cli import sweep
 from opparity._cli.request import Request
 from opparity._core import events
+from opparity._core.config.loading import is_file_name
 from opparity._core.result import Result
 from opparity._core.vocabulary import Status
 from opparity._core.wording import abridged, plural
@@ -94,7 +95,7 @@ def _described(summary: recording.Summary) -> str:
     text = (
         f"{summary.name}: {summary.cases} cases, {_size(summary.bytes)}" if summary.cases else f"{summary.name}: none"
     )
-    telling = summary.errors or not summary.cases or summary.name.lower().endswith(".py")
+    telling = summary.errors or not summary.cases or is_file_name(summary.name)
     reasons = list(summary.left_out.items())[:3] if telling else []
     return "\n  ".join([text, *(f"{count} left out: {reason}" for reason, count in reasons)])
 

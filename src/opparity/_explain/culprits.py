@@ -161,9 +161,8 @@ def _decomposed(decomposition: Any, args: Any, kwargs: Any, mode: private.Dispat
 
 def _on_target(calls: Sequence[_Call], target: Target) -> list[Any]:
     """Each call's result, or None if the target does not take it."""
-    batched = min(len(calls), target.batch_size)
     try:
-        if len(calls) == batched:
+        if len(calls) <= target.batch_size:
             return list(_in_one_graph(calls, target))
     except Exception:
         if len(calls) == 1:

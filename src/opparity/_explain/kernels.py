@@ -40,7 +40,7 @@ def name_of(op: Any) -> str:
 
 def described(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The kernel with the modes that it is given."""
-    arguments = dict(zip((p.name for p in private.parameters(op)), args, strict=False)) | dict(kwargs)
+    arguments = private.by_name(op, args, kwargs)
     return "bool" if _casts_to_bool(op, kwargs) else " ".join([name_of(op), *_modes(op, arguments)])
 
 

@@ -126,7 +126,7 @@ class Recorder(private.DispatchMode):
         kwargs = kwargs or {}
         if self._blind_spot or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        arguments = dict(zip((parameter.name for parameter in private.parameters(op)), args, strict=False)) | kwargs
+        arguments = private.by_name(op, args, kwargs)
         if _only_shapes(arguments):
             return op(*args, **kwargs)
         try:
