@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from opparity._cases import layouts
+from opparity._cases.case import Case
 from opparity._cases.draw import OMIT, Arguments, Draw, call
 from opparity._catalog.op import ALL, FLOATS, REAL, declare
 
 _NORMS = ("ortho", "forward", "backward")
 _FROM_REAL = ("rfft", "ihfft")
 _TO_REAL = ("irfft", "hfft")
+_LONGEST_SAFE = 16
 
 
 def _scipy(name: str, axes: str) -> Callable[..., Any]:
@@ -31,6 +34,21 @@ def _resized(d: Draw, size: int, halved: bool) -> int:
 def _shape(d: Draw, ranks: tuple[int, ...], halved: bool) -> tuple[int, ...]:
     # One bin would stand for a signal of no length.
     return d.shape(ranks, least=2 if halved else 1)
+
+
+def _overruns(case: Case) -> bool:
+    """MKL writes past a buffer in a complex transform of several axes, if the batch is interleaved with a long one."""
+    x, lengths = case.tensors["x"], case.kwargs.get("s") or ()
+    count = 2 if case.op.endswith("2") else len(lengths) or x.ndim
+    axes = [axis % x.ndim for axis in case.kwargs.get("dim") or range(-count, 0)]
+    # These treat their last axis in a step of its own, and as part of the batch in the complex one.
+    together = axes[:-1] if "hfft" in case.op or "irfft" in case.op else axes
+    batch = [axis for axis in range(x.ndim) if axis not in together and (x.shape[axis] > 1 or axis in axes)]
+    if len(together) < 2 or max(*(x.shape[axis] for axis in together), *lengths) <= _LONGEST_SAFE:
+        return False
+    others = ("contiguous", case.backward.cotangent if case.backward else "contiguous")
+    geometries = [x.geometry, *(layouts.geometry(name, x.shape) for name in others if layouts.applies(name, x.shape))]
+    return any(strides[one] <= strides[other] for strides, *_ in geometries for one in batch for other in together)
 
 
 def _transforms(name: str) -> None:
@@ -60,8 +78,8 @@ def _transforms(name: str) -> None:
 
     dtypes = REAL if name in _FROM_REAL else ALL
     declare(f"fft.{name}", along_one, dtypes=dtypes, numpy=_scipy(name, "axis"))
-    declare(f"fft.{name}2", along_two, dtypes=dtypes, numpy=_scipy(f"{name}2", "axes"))
-    declare(f"fft.{name}n", along_many, dtypes=dtypes, numpy=_scipy(f"{name}n", "axes"))
+    declare(f"fft.{name}2", along_two, dtypes=dtypes, fatal=_overruns, numpy=_scipy(f"{name}2", "axes"))
+    declare(f"fft.{name}n", along_many, dtypes=dtypes, fatal=_overruns, numpy=_scipy(f"{name}n", "axes"))
 
 
 def _shift(d: Draw) -> Arguments:
