@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+import opparity
 from opparity._cases import recipes
-from opparity._cases.case import Domain, Drawn, Tensor, substitute
+from opparity._cases.case import Case, Domain, Drawn, Tensor, substitute
 from opparity._cases.generate import Generator, Key, Space
 from opparity._cases.values import values_of
-from opparity._catalog import lookup
+from opparity._catalog import lookup, opinfo
 from opparity._catalog.op import FLOATS, INTEGERS
+
+pytestmark = pytest.mark.usefixtures("unconfirmed")
 
 
 def calls(name, dtypes, count=60):
@@ -43,3 +46,61 @@ def test_an_integer_ramp_does_not_depend_on_how_its_step_is_rounded():
     for start, end, steps in calls("linspace", (torch.int32,)):
         single = np.float32(start) + np.float32((end - start) / max(steps - 1, 1)) * np.arange(steps, dtype=np.float32)
         assert single.astype(int)[:-1].tolist() == torch.linspace(start, end, steps, dtype=torch.int32)[:-1].tolist()
+
+
+def largest_mode(x, **keywords):
+    values, indices = torch.mode(-x, **keywords)
+    return -values, indices
+
+
+def maximum_for_mode(x, dim=-1, keepdim=False):
+    return tuple(torch.max(x, dim, keepdim))
+
+
+def test_any_mode_will_do_but_no_other_value():
+    assert opparity.check_op("mode", largest_mode, dtypes=["float32"], checks=["forward"], cases=30).ok
+    assert opparity.check_op("mode", maximum_for_mode, dtypes=["int64"], checks=["forward"], cases=30).findings
+
+
+def other_signs(x):
+    q, r = torch.linalg.qr(x)
+    return -q, -r
+
+
+def other_order(x):
+    return tuple(part.flip(-1) for part in torch.linalg.eig(x))
+
+
+def statistics_in_evaluation(x, *args):
+    output, mean, deviation = torch.native_batch_norm(x, *args)
+    return (output, mean, deviation) if args[-3] else (output, x.new_ones(x.size(1)), x.new_ones(x.size(1)))
+
+
+@pytest.mark.skipif(not opinfo.available(), reason="needs the opinfo extra")
+@pytest.mark.parametrize(
+    ("name", "subject"),
+    [("qr", other_signs), ("linalg.eig", other_order), ("native_batch_norm", statistics_in_evaluation)],
+)
+def test_a_bridged_result_may_differ_where_it_is_open(name, subject):
+    if name not in opinfo.variants():
+        pytest.skip("this release of PyTorch has removed it")
+    assert opparity.check_op(name, subject, dtypes=["float32"], checks=["forward"], cases=20).ok
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "layout", "keywords", "fatal"),
+    [
+        ("fft.fft2", (3, 129, 5), "contiguous", {"dim": (0, 1)}, True),
+        ("fft.fft2", (5, 3, 129), "permuted", {}, True),
+        ("fft.fft2", (3, 7, 5), "contiguous", {"dim": (0, 1), "s": (3, 40)}, True),
+        ("fft.ihfftn", (3, 513, 6), "contiguous", {}, True),
+        ("fft.irfftn", (3, 513, 6), "transposed", {}, True),
+        ("fft.fft2", (3, 7, 500), "contiguous", {"dim": (0, 1)}, False),
+        ("fft.fft2", (5, 3, 129), "transposed", {}, False),
+        ("fft.fftn", (3, 513, 6), "contiguous", {}, False),
+        ("fft.irfft2", (3, 513, 6), "permuted", {}, False),
+    ],
+)
+def test_transforms_that_corrupt_the_heap_are_known_and_no_others(name, shape, layout, keywords, fatal):
+    case = Case(name, (Tensor(shape, torch.float32).laid_out(layout),), keywords)
+    assert lookup.find(name).fatal(case) is fatal

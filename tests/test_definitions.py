@@ -16,6 +16,11 @@ def status(subject, reference, *inputs):
     return opparity.check(subject, *map(torch.as_tensor, inputs), reference=reference, checks=["forward"]).status
 
 
+def last_of_ties(x):
+    values, indices = F.max_pool1d(x.flip(-1), 2, return_indices=True)
+    return values.flip(-1), x.size(-1) - 1 - indices.flip(-1)
+
+
 def documented_elu(x):
     return torch.where(x > 0, x, x.exp() - 1)
 
@@ -46,8 +51,11 @@ def test_the_manuals_formula_may_round_as_it_does(subject, reference, inputs):
         (lambda x: x.sign() + 1, torch.sign, [[2.0]]),
         (lambda x: x.nan_to_num(0).argmax(), torch.argmax, [[1.0, NAN, 0.0]]),
         (lambda x, y: x // y + 1, torch.floor_divide, [[7.5], [2.0]]),
+        (lambda x: x.nan_to_num(0).quantile(0.5), lambda x: x.nanquantile(0.5), [[NAN, 1.0, 2.0]]),
+        (lambda x: x * 0.98, lambda x: F.interpolate(x, scale_factor=1.0, mode="linear"), [[[[0.0, 1.0]]]]),
+        (lambda x: last_of_ties(x)[1] * 0, lambda x: F.max_pool1d(x, 2, return_indices=True)[1], [[[1.0, 2.0]]]),
+        (lambda x: last_of_ties(x)[0] + 1, lambda x: F.max_pool1d(x, 2), [[[1.0, 1.0]]]),
     ],
-    ids=["a function that exists to be exact", "another slope", "overflow", "sign", "one NaN", "floor_divide"],
 )
 def test_nothing_more_is_excused(subject, reference, inputs):
     assert status(subject, reference, *inputs) == "fail"
@@ -64,11 +72,29 @@ def test_nothing_more_is_excused(subject, reference, inputs):
         (lambda x: x.exp() / 2, torch.cosh, [[89.0]]),
         (lambda x, y: (x / y).floor(), torch.floor_divide, [[1e-35], [-1e12]]),
         (lambda x: x + 0, torch.special.i1, [[INF]]),
+        (lambda x: x + 0, torch.msort, [[NAN, 1.0]]),
+        (lambda x: x.exp() / x.exp().sum(), lambda x: x.softmax(0), [[INF, 1.0]]),
+        (lambda x: (x.sum(-1, True) + 1) // 2, lambda x: F.avg_pool1d(x, 2), [[[1, 2]]]),
+        (lambda x: (x.abs() > 0).sum().float(), lambda x: torch.linalg.vector_norm(x, 0), [[NAN, 1.0]]),
+        (lambda x: x * 0.98, lambda x: F.interpolate(x, scale_factor=1.05, mode="linear"), [[[[0.0, 1.0]]]]),
+        (lambda x: last_of_ties(x)[1], lambda x: F.max_pool1d(x, 2, return_indices=True)[1], [[[1.0, 1.0]]]),
     ],
-    ids=["sign of NaN", "heaviside of NaN", "0 ** -1", "two NaNs", "floor of a quotient", "cosh", "underflow", "i1"],
 )
 def test_what_the_manual_leaves_open_is_not_blamed(subject, reference, inputs):
     assert status(subject, reference, *inputs) != "fail"
+
+
+def test_a_pools_gradient_may_go_to_any_tied_element_but_not_to_all():
+    def to_all(x):
+        windows = x.unflatten(-1, (-1, 2))
+        top = windows.detach().amax(-1, keepdim=True)
+        return top[..., 0] + ((windows - top) * (windows == top)).sum(-1)
+
+    def verdict(subject):
+        x = torch.tensor([[1.0, 1.0, 2.0, 3.0]], requires_grad=True)
+        return opparity.check(subject, x, reference=lambda x: F.max_pool1d(x, 2), checks=["gradient"]).status
+
+    assert (verdict(lambda x: last_of_ties(x)[0]), verdict(to_all)) == ("inconclusive", "fail")
 
 
 def test_eager_may_round_inside_a_half_precision_kernel():

@@ -123,7 +123,7 @@ CODE = "__import__('os').getcwd()"
         argument({"object": 0}, "cannot hold"),
         argument({"slice": [CODE, None, None]}, "whole numbers"),
         ("add", lambda data: data.update(name="load"), "it holds load"),
-        ("add", lambda data: data.update(version=2), "upgrade opparity"),
+        ("add", lambda data: data.update(version=3), "upgrade opparity"),
         ("add", lambda data: data["cases"][0]["call"].update(producer=f"neg();{CODE};x.neg"), "producer"),
         ("add", lambda data: data["cases"][0]["call"].update(state={f'"+{CODE}+"': 0}), "state"),
         ("add", lambda data: output(data).update(name=f"[{CODE}]"), "has no output"),
@@ -239,8 +239,16 @@ def test_file_names_are_safe_and_distinct_whatever_the_case():
     assert all(folder._FILE.fullmatch(f"{stem}.json") and len(stem) < 100 for stem in stems)
 
 
-def test_the_frozen_sample_is_of_this_version():
-    assert {json.loads(file.read_bytes())["version"] for file in FROZEN.glob("*.json")} == {schema.VERSION} == {1}
+@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+def test_every_version_has_a_frozen_sample(version):
+    files = FROZEN.with_name(f"goldens_v{version}").glob("*.json")
+    assert {json.loads(file.read_bytes())["version"] for file in files} == {version}
+
+
+def test_a_golden_has_the_oldest_version_that_can_hold_it(tmp_path):
+    record(tmp_path, "neg", "mode", cases=2)
+    neg, mode = (json.loads(files_of(tmp_path, name)[0].read_bytes()) for name in ("neg", "mode"))
+    assert (neg["version"], "revision" in neg, mode["version"], mode["revision"]) == (1, False, 2, 1)
 
 
 def test_recording_repeats_adds_and_replaces(tmp_path):

@@ -55,6 +55,18 @@ def test_the_frozen_sample_replays():
     assert "matmul" in missing and "softmax" not in missing
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_entry_is_replayed_in_the_revision_that_was_recorded(version):
+    result, damaged, _ = replay(FROZEN.with_name(f"goldens_v{version}"), "mode")
+    assert (result.counts["pass"], damaged) == (result.cases, []) and result.cases == 6
+
+
+def test_a_later_revision_is_not_misread(tmp_path):
+    forge(copy_of("mode", tmp_path)[0], lambda data: data.update(version=2, revision=9))
+    result = replay(tmp_path).result
+    assert result.status == "unsupported" and "upgrade opparity" in str(result)
+
+
 def test_the_frozen_sample_holds_every_part_of_the_format():
     cases = [case for file in FROZEN.glob("*.json") for case in json.loads(file.read_bytes())["cases"]]
     assert {"error", "random", "cotangents"} <= {key for case in cases for key in case}

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 import torch
@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     fn: Callable[..., Any]
     dtypes: Sequence[torch.dtype]
     through: Callable[..., Any]
+    earlier: tuple[Callable[..., Any] | None, ...]
     numpy: Callable[..., Any]
     limits: Mapping[str, str]
     fatal: Callable[[Case], bool]
@@ -46,10 +47,9 @@ class Op:
     dtypes: Sequence[torch.dtype] = ALL
     """The dtypes worth trying. Those that PyTorch does not implement are found by trial and left out."""
     through: Callable[..., Any] | None = None
-    """Called as `through(op, *args, **kwargs)` instead of the operator, to return only what is well defined.
-
-    Goldens hold what it returned, so giving a released entry another one breaks their replay.
-    """
+    """Called as `through(op, *args, **kwargs)` instead of the operator, to return only what is well defined."""
+    earlier: tuple[Callable[..., Any] | None, ...] = ()
+    """What `through` was in earlier releases, oldest first. Goldens hold what it returned, and name their revision."""
     numpy: Callable[..., Any] | None = None
     """An independent reference. It takes the same arguments, with arrays for tensors."""
     limits: Mapping[str, str] = field(default_factory=dict)
@@ -63,6 +63,16 @@ class Op:
     @property
     def function(self) -> Callable[..., Any]:
         return self.fn or resolve(self.name)
+
+    @property
+    def revision(self) -> int:
+        return len(self.earlier)
+
+    def at(self, revision: int | None) -> "Op":
+        """The entry as it was. None is today's."""
+        if revision is None or revision >= self.revision:
+            return self
+        return replace(self, through=self.earlier[revision], earlier=self.earlier[:revision])
 
     @functools.cached_property
     def forms(self) -> tuple[Form, ...]:

@@ -1,7 +1,7 @@
 """The bridge to OpInfo, PyTorch's own table of test samples, for the operators that have no native generator.
 
 A sample gives the shapes and the arguments. Layouts, values, gradients and the judge are ours.
-No rule here names an operator: each follows from OpInfo's own fields.
+No rule here names an operator: each follows from OpInfo's own fields. What those miss is in `opinfo_results`.
 """
 
 import builtins
@@ -9,6 +9,7 @@ import dis
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 
 from opparity._cases.draw import Arguments, Draw, call
 from opparity._catalog.op import ALL, Generate, Op, canonical_name, exists, resolve
+from opparity._catalog.opinfo_results import DEFINED
 from opparity._catalog.opinfo_samples import Freedom, Function, isolated, originals, samples
 from opparity._torch_private import op_infos
 
@@ -57,7 +59,8 @@ def entry(name: str) -> Op:
         writes=name.endswith("_") and not name.endswith("__"),
     )
     generate = _generator(infos, fn or resolve(name), freedom)
-    return Op(name, FAMILY, generate, fn, dtypes, _through(infos[0], readings), limits=_limits(infos), source="opinfo")
+    made = Op(name, FAMILY, generate, fn, dtypes, _through(infos[0], readings), limits=_limits(infos), source="opinfo")
+    return replace(made, through=DEFINED[name], earlier=(made.through,)) if name in DEFINED else made
 
 
 def _generator(infos: Sequence[Any], function: Function, freedom: Freedom) -> Generate:

@@ -36,6 +36,8 @@ class Source:
     """Whether a subject file's inputs must keep to the limit on a case's bytes."""
     seed: int | None = None
     """The seed under which the file is loaded, when that is not the run's."""
+    revision: int | None = None
+    """Of the catalog entry, when a golden was recorded with an earlier one."""
 
     @property
     def name(self) -> str:
@@ -43,7 +45,7 @@ class Source:
 
     @property
     def entry(self) -> Op | None:
-        return self.live.op if self.live else lookup.find(self.op) if self.op else None
+        return self.live.op if self.live else lookup.find(self.op).at(self.revision) if self.op else None
 
     @property
     def is_catalog_op(self) -> bool:
@@ -56,14 +58,14 @@ class Source:
         if self.live:
             return self.live
         if self.file is None:
-            return subject.for_op(lookup.find(self.name))
+            return subject.for_op(lookup.find(self.name).at(self.revision))
         seed = seed if self.seed is None else self.seed
         # Every worker must see the same weights and inputs, even if the file does not seed them.
         torch.manual_seed(seed)
         module = load_file(self.file)
         function = _symbol(module, self.file, self.symbol)
         if self.op:
-            return subject.for_op(lookup.find(self.op), function, only=getattr(module, "only", None))
+            return subject.for_op(lookup.find(self.op).at(self.revision), function, only=getattr(module, "only", None))
         torch.manual_seed(seed)
         try:
             inputs = _symbol(module, self.file, "make_inputs")()

@@ -59,7 +59,21 @@ def _of_the_plainest_call(lab: Lab, case: Case) -> list[Condition]:
     probes = list(_neighbours(case))[:_MOST_NEIGHBOURS]
     outcomes = lab.outcomes([probe for _, probe in probes])
     texts = dict.fromkeys(text for (text, _), outcome in zip(probes, outcomes, strict=True) if passed(outcome))
-    return [Condition(text, "", lambda _: True) for text in texts]
+    return [Condition(text, "", lambda _: True) for text in texts or _modes_that_fail(case, lab.passing)]
+
+
+def _modes_that_fail(case: Case, passing: Sequence[Case]) -> Iterator[str]:
+    """A required mode or dtype has no neighbour that could be guessed, but shrinking may have met one that passes."""
+
+    def modes(one: Case) -> dict[str, object]:
+        named = {f"argument {place + 1} is ": value for place, value in enumerate(one.args)}
+        named |= {f"{name}=": value for name, value in one.kwargs.items()}
+        return {words: value for words, value in named.items() if isinstance(value, str | torch.dtype)}
+
+    for words, value in modes(case).items():
+        others = {modes(other).get(words) for other in passing} - {None}
+        if others and value not in others:
+            yield f"{words}{value!r}"
 
 
 def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:

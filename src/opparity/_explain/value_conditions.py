@@ -47,6 +47,7 @@ _FEATURES = (
     _Feature("{} has a large mean", "mean", _has_large_mean, lambda v: v - v.mean()),
     _Feature("|{}| > ", "large", lambda v: v.isfinite() & (v.abs() > LARGE), lambda v: _clamped(v, 0, 3)),
     _Feature("|{}| < ", "small", lambda v: (v != 0) & (v.abs() < SMALL), lambda v: _clamped(v, 0.5, math.inf)),
+    _replacing("{} has a negative zero", "zero", lambda v: (v == 0) & v.signbit(), 0.0),
     _replacing("{} has a zero", "zero", lambda v: v == 0),
     _Feature("{} is negative", "negative", lambda v: v < 0, torch.abs),
     _Feature("{} has ties", "ties", _has_ties, lambda v: v + torch.arange(v.numel()).view(v.shape)),

@@ -41,6 +41,8 @@ def example(trial: Trial, writer: Writer) -> schema.Example:
             doubt=audit.doubt,
             weakness=oracle.weakness and schema.printable(oracle.weakness),
             ties=bool(audit.ties),
+            window_ties=audit.window_ties,
+            only_selects=audit.window_ties and audit.only_selects,
             poles=bool(audit.poles),
             squares_out_of_range=bool(audit.squares_out_of_range),
             accumulates=bool(oracle.accumulates),

@@ -54,6 +54,7 @@ def _record(source: Source, recording: Recording, bench: Bench, lane: Lane) -> S
     golden = schema.Golden(
         kind="operator" if source.op else "file",
         name=source.name,
+        revision=entry.revision if (entry := source.entry) else 0,
         seed=bench.settings.seed,
         versions={"torch": str(torch.__version__), "opparity": metadata.version("opparity")},
         machine=schema.printable(f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-FORMAT, VERSION = "opparity golden", 1
+FORMAT, VERSION = "opparity golden", 2
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=64)]
@@ -113,6 +113,9 @@ class Doubts(_Record, frozen=True):
     doubt: Text | None = None
     weakness: Text | None = None
     ties: bool = False
+    window_ties: bool = False
+    only_selects: bool = False
+    """These two need version 2."""
     poles: bool = False
     squares_out_of_range: bool = False
     accumulates: bool = False
@@ -153,6 +156,8 @@ class Golden(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version: int = VERSION
     kind: Literal["operator", "file"]
     name: Text
+    revision: Count = 0
+    """Of the catalog entry, which says what part of a result was stored. Version 1 has only revision 0."""
     seed: Count
     versions: dict[Word, Text]
     machine: Text
@@ -165,6 +170,10 @@ class Golden(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 def sealed(golden: Golden) -> bytes:
     """With a case on each line, so that a diff can be read."""
     data = json.loads(json.dumps(msgspec.to_builtins(golden)))
+    if not (golden.revision or any(case.doubts.window_ties for case in golden.cases)):
+        # A machine with an older opparity can then replay it.
+        del data["revision"]
+        data["version"] = 1
     checksum, cases = _checksum(data), data.pop("cases")
     fields = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in (data | {"sha256": checksum}).items()]
     rows = ",\n".join(f"  {json.dumps(case, separators=(',', ':'), allow_nan=False)}" for case in cases)
@@ -179,9 +188,9 @@ def unsealed(text: bytes) -> Golden:
         raise ValueError("it is not valid JSON") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError("it is not an opparity golden")
-    if (version := data.get("version")) != VERSION:
+    if (version := data.get("version")) not in range(1, VERSION + 1):
         advice = "; upgrade opparity" * (isinstance(version, int) and version > VERSION)
-        raise ValueError(f"it has format version {version!r:.20}, and this opparity reads {VERSION}{advice}")
+        raise ValueError(f"it has format version {version!r:.20}, and this opparity reads up to {VERSION}{advice}")
     if data.pop("sha256", None) != _checksum(data):
         raise ValueError("its checksum does not match")
     return msgspec.convert(data, Golden)

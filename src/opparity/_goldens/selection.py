@@ -76,7 +76,9 @@ def _entry(stem: str, files: Files, given: Source | None, selection: Selection) 
         return passed if given else replace(entry, obstacle=f"{golden.name} is replayed only if you pass that file")
     if given is None and not _in_catalog(golden.name):
         return replace(entry, obstacle=f"{golden.name} is not in the catalog here; it may need --import or an extra")
-    return entry
+    if golden.revision > lookup.find(golden.name).revision:
+        return replace(entry, obstacle=f"{golden.name} was recorded from a later catalog; upgrade opparity")
+    return replace(entry, source=replace(entry.source, revision=golden.revision))
 
 
 def _in_catalog(name: str) -> bool:

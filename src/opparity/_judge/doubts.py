@@ -1,13 +1,14 @@
 """Situations in which honest implementations may disagree by any amount."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from opparity._cases.case import leaves
-from opparity._judge.definitions import open_question
 from opparity._judge.invoking import Arguments, invoke
+from opparity._judge.open_cases import open_question, picks_among_ties
 from opparity._judge.precision import accumulator, inexact
 from opparity._judge.tape import Node
 
@@ -15,11 +16,17 @@ from opparity._judge.tape import Node
 class Audit:
     """Looks at every operator's arguments during an exact replay."""
 
-    def __init__(self) -> None:
+    def __init__(self, outputs: Collection[int] = ()) -> None:
+        """`outputs` are the storages that the case returns."""
+        self._outputs = outputs
         self.doubt: str | None = None
         """Why no mismatch can be blamed on the subject."""
         self.ties = False
         """Whether an operator picked among tied elements, so that the gradient may go to any of them."""
+        self.window_ties = False
+        """Whether a pool or a running extreme met a tie. Any of the tied positions will do, but only one."""
+        self.only_selects = True
+        """Whether the forward pass does no arithmetic, so that the gradient's total is the same whichever is picked."""
         self.kinks = False
         """Whether a maximum or the like met a tie, where both one-sided slopes can differ from the gradient."""
         self.poles = False
@@ -30,7 +37,10 @@ class Audit:
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
         self.depth = max(self.depth, meaning.depth)
-        self.doubt = open_question(node, arguments) or self.doubt
+        returned = any(ref and ref.storage in self._outputs for ref in node.results)
+        self.doubt = open_question(node, arguments, returned) or self.doubt
+        self.window_ties |= picks_among_ties(node, arguments)
+        self.only_selects &= meaning.exact or node.backward
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
             tied = _has_ties(leaves(arguments, (torch.Tensor, int, float)), meaning.pointwise)

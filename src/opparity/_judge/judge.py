@@ -21,7 +21,7 @@ from opparity._judge.envelope import Envelope
 from opparity._judge.noise import rms
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
 from opparity._judge.oracles import Oracle, oracle_for
-from opparity._judge.precision import Grants, inexact, unit, wide
+from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
 
 SWAMPED = "rounding error is as large as the result"
 _OTHER_LIBRARY = 1e-9
@@ -186,6 +186,8 @@ class Judge:
         audit, envelope, allowed = self.oracle.audit, self.envelope(slot), c.allowed(spread)
         if doubt := audit.doubt or self._derivative_doubt(slot):
             return Verdict(doubt=doubt)
+        if audit.window_ties and self._another_winner_explains(slot, c, allowed):
+            return Verdict(doubt="PyTorch does not define which of a window's tied elements is picked")
         if envelope.diverged:
             return Verdict(doubt="rounding decides the course of the computation")
         # Where the result itself is close to overflow, any other order of the same steps may cross the line.
@@ -202,11 +204,8 @@ class Judge:
         if c.eager is not None and not (wrong := wrong & c.eager_within(spread)).any():
             # A kernel that reads out of bounds gives other garbage each time, so a subject that calls it differs too.
             return Verdict(doubt="eager is wrong at the same elements, so the subject may only share its fault")
-        if (
-            c.eager is None
-            and inexact(c.dtype)
-            and (c.error <= allowed + c.allowed(envelope.coarse[slot]))[wrong].all()
-        ):
+        in_half = c.eager is None and inexact(c.dtype) and self._has_half_precision(c)
+        if in_half and (c.error <= allowed + c.allowed(envelope.coarse[slot]))[wrong].all():
             return Verdict(doubt="PyTorch's kernel may round every step to half precision, which explains the error")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
             return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
@@ -223,6 +222,15 @@ class Judge:
             explained = (envelope.range_error[slot] > c.slack) | audit.squares_out_of_range
             deviation = replace(deviation, out_of_range=bool(explained[wrong].all()))
         return Verdict(deviation)
+
+    def _another_winner_explains(self, slot: Slot, c: Comparison, allowed: torch.Tensor) -> bool:
+        if slot.kind not in ("gradient", "second"):
+            return c.dtype == torch.int64 and any(inexact(values.dtype) for values in self._inputs.values())
+        return not self.oracle.audit.only_selects or bool((c.got - c.expected).sum().abs() <= allowed.sum())
+
+    def _has_half_precision(self, c: Comparison) -> bool:
+        dtypes = (c.dtype, *(values.dtype for values in self._inputs.values()))
+        return any(inexact(dtype) and accumulator(dtype) != dtype for dtype in dtypes)
 
     @cached_property
     def _finite_inputs(self) -> bool:

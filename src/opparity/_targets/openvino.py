@@ -17,7 +17,6 @@ from opparity._targets.base import Script, Unsupported
 from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined
 
 _TYPES = {
-    torch.float64: "f64",
     torch.float32: "f32",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -98,6 +97,8 @@ class OpenVino(Runtime):
     def _load(self, call: Exported) -> Loaded:
         trace = call.flat.trace
         for value in (*trace.examples, *trace.leaves):
+            if torch.is_tensor(value) and value.dtype == torch.float64:
+                raise Unsupported("OpenVINO has no float64 inference, and would compute this in float32")
             if torch.is_tensor(value) and value.dtype not in _TYPES:
                 raise Unsupported(f"an OpenVINO model cannot take or return {dtype_name(value.dtype)}")
         threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}

@@ -141,7 +141,21 @@ declare("max", _max_or_min, numpy=_extremum(np.max, np.argmax, np.maximum))
 declare("min", _max_or_min, numpy=_extremum(np.min, np.argmin, np.minimum))
 
 
-@op("mode")
+def _any_mode(mode: Reference, x: torch.Tensor, **keywords: Any) -> Any:
+    """Any of the most frequent values is a mode. What is defined is how often it occurs, and that the index has it."""
+    values, indices = mode(x, **keywords)
+    dim = keywords.get("dim", -1)
+    kept, positions = (t.unsqueeze(dim) if t.ndim < x.ndim else t for t in (values, indices))
+    picked = x.gather(dim, positions)
+    # Nothing says whether NaNs count as one value.
+    unordered = x.isnan().any(dim, keepdim=True)
+    count = (x == kept).sum(dim, keepdim=True).masked_fill(unordered, 0)
+    # The difference is zero, and so is its gradient if the value's goes to the index.
+    apart = torch.where(kept.isfinite() & ~unordered, kept - picked, 0) if x.is_floating_point() else kept ^ picked
+    return count.view_as(values), ((kept == picked) | unordered).view_as(indices), apart
+
+
+@op("mode", through=_any_mode, earlier=(None,))
 def _mode(d: Draw) -> Arguments:
     shape = d.shape()
     dim = d.axis(len(shape)) if d.chance(0.6) else OMIT
