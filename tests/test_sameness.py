@@ -3,13 +3,18 @@
 import pytest
 import torch
 
+from opparity._cases.case import Case, Tensor
+from opparity._cases.values import with_values
+from opparity._checks.outcome import Failure, Mismatch
 from opparity._core.settings import settings_from
+from opparity._core.vocabulary import Check, Severity
 from opparity._engine import schedule
 from opparity._engine.bench import Bench
 from opparity._engine.findings import ReproFolder
 from opparity._engine.journal import Shared
 from opparity._engine.lanes import LocalLane
 from opparity._engine.sources import Source
+from opparity._explain import sameness
 from opparity._targets import registry
 from opparity._targets.base import Script, Target
 
@@ -161,3 +166,42 @@ def test_a_target_that_decomposes_an_operator_shares_the_finding_of_its_part(swe
 
     result = sweep(spoil, "sigmoid", "nn.functional.silu", cases=19)
     assert ("sigmoid", "nn.functional.silu") in grouped(result)
+
+
+def test_a_fault_is_not_shrunk_into_a_dtype_that_the_target_spoils_anyway(sweep):
+    def spoil(op, out, args):
+        if op is aten.bitwise_not and out.dtype == torch.int8:
+            return out.masked_fill(args[0] == 127, 0)
+        return out.int().long() if out.dtype == torch.int64 else out
+
+    result = sweep(spoil, "bitwise_not", dtypes=["int8"])
+    assert [finding.dtype for finding in result.findings] == ["int8"]
+
+
+def test_a_kernel_that_loses_nan_is_one_cause_for_nan_and_for_infinity(sweep):
+    result = sweep(lambda op, out, _: out.nan_to_num(0) if op is aten.sin else out, "sin")
+    assert grouped(result) == [("sin",)]
+
+
+@pytest.mark.parametrize(
+    ("foreach", "got", "dropped"), [(True, "3", True), (True, "2.5", False), (False, "3", False)], ids=str
+)
+def test_an_optimiser_that_changes_nothing_is_put_down_to_lost_foreach_writes(foreach, got, dropped):
+    history = [with_values(Tensor((1,), torch.float32), torch.tensor([value])) for value in (3.0, 1.0)]
+    case = Case("optim.Adagrad", ([history],), {"foreach": foreach})
+    mismatch = Mismatch(Check.FORWARD, "output value", "", index=(0,), shape=(1,), values=(got, "2.99"))
+    calls = sameness.calls_of(Source(case.op).load(0), case, "cpu")
+    assert calls and sameness.drops_list_update(Failure(mismatch, Severity.WRONG, case, case), calls) is dropped
+
+
+def test_a_trigger_names_a_required_mode_and_the_sign_of_a_zero(sweep):
+    def spoil(op, out, args):
+        if op is aten.signbit:
+            return args[0] < 0
+        return out + 1 if op is aten.scatter_reduce and args[4] == "mean" else out
+
+    triggers = {finding.op: finding.trigger for finding in sweep(spoil, "scatter_reduce", "signbit").findings}
+    assert triggers == {
+        "scatter_reduce": "only when: argument 5 is 'mean'",
+        "signbit": "only when: x has a negative zero",
+    }

@@ -53,7 +53,7 @@ class Inquiry:
         failures = sample.failures()
         general = self._general(failures, is_reported)
         taken = {id(member) for cause in general.values() for member in cause.members}
-        own = self._explainer(self.source).causes([failure for failure in failures if id(failure) not in taken])
+        own = self._own([failure for failure in failures if id(failure) not in taken])
         causes, keys = [*general.values(), *own], [*general, *[None] * len(own)]
         claims: list[Claim] = []
         for found, given, cases in zip(causes, keys, _sizes(causes, sample), strict=True):
@@ -74,8 +74,7 @@ class Inquiry:
         if not self._may_share:
             return {}
         groups: dict[tuple[str, ...], list[Failure]] = {}
-        own = self._evaluator(self.source)
-        dtypes = carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD), own)
+        dtypes = self._uncarried(failures)
         for failure in failures:
             if key := carriers.key_of(dtypes[id(failure)]) if id(failure) in dtypes else sameness.general_key(failure):
                 groups.setdefault(key, []).append(failure)
@@ -88,6 +87,25 @@ class Inquiry:
             trigger = carriers.trigger(cause.trigger, dtype) if dtype else cause.trigger
             causes[_hashed(*key)] = Cause(cause.failure, trigger, members, general=True)
         return causes
+
+    def _own(self, failures: Sequence[Failure]) -> list[Cause]:
+        """Shrinking may stray into a dtype that the target spoils anyway. It is then done again without that dtype."""
+        explainer = self._explainer(self.source)
+        found = explainer.causes(failures)
+        retyped = [c.failure for c in found if all(member.case.dtype != c.failure.case.dtype for member in c.members)]
+        strayed = self._uncarried(retyped) if self._may_share else {}
+        causes = []
+        for cause in found:
+            if id(cause.failure) in strayed:
+                evaluate = carriers.avoiding(cause.failure.case.dtype, explainer.evaluate)
+                causes += replace(explainer, evaluate=evaluate).causes(cause.members)
+            else:
+                causes.append(cause)
+        return causes
+
+    def _uncarried(self, failures: Sequence[Failure]) -> dict[int, str]:
+        own = self._evaluator(self.source)
+        return carriers.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD), own)
 
     @property
     def _may_share(self) -> bool:
@@ -132,6 +150,8 @@ class Inquiry:
             calls = self.lane.call(_calls_of, source, failure)
         except Lost:
             calls = ()
+        if self._may_share and sameness.drops_list_update(failure, calls):
+            return _hashed("list update")
         return _hashed(calls or name, *sameness.manner_of(failure, trigger, with_keywords=not calls))
 
     def _explainer(self, source: Source) -> Explainer:

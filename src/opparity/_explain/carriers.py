@@ -6,7 +6,7 @@ import torch
 
 from opparity._cases.case import HUGE, Case, Tensor, dtype_name
 from opparity._cases.values import values_of, with_values
-from opparity._checks.outcome import SINGLE_PRECISION, Failure
+from opparity._checks.outcome import SINGLE_PRECISION, Failure, Outcome
 from opparity._explain import edits
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.lab import Evaluate
@@ -34,6 +34,16 @@ def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate],
     outcomes = own(list(narrowed.values())) if narrowed else []
     their_own = {key for key, outcome in zip(narrowed, outcomes, strict=True) if outcome.failure}
     return {key: dtype_name(dtype) for key, (_, dtype) in found.items() if key not in their_own}
+
+
+def avoiding(dtype: torch.dtype | None, evaluate: Evaluate) -> Evaluate:
+    """Runs no case of this dtype."""
+
+    def others(cases: Sequence[Case]) -> list[Outcome]:
+        outcomes = iter(evaluate([case for case in cases if case.dtype != dtype]))
+        return [Outcome(None) if case.dtype == dtype else next(outcomes) for case in cases]
+
+    return others
 
 
 def _narrowed(failure: Failure, dtype: torch.dtype) -> Case | None:

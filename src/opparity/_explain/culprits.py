@@ -183,7 +183,10 @@ def _in_one_graph(calls: Sequence[_Call], target: Target) -> Iterator[list[torch
 
 
 def _calling(op: Any) -> Any:
-    return lambda *args, **kwargs: op(*args, **kwargs)
+    """In the form that a user's code holds, which an exporter may translate by a rule of its own."""
+    name = private.op_name(op).removeprefix("aten::")
+    outer = getattr(torch.ops.aten, name.removesuffix("_forward"), op) if name.endswith("_forward") else op
+    return lambda *args, **kwargs: outer(*args, **kwargs)
 
 
 def _in_float64(call: _Call) -> Any:

@@ -18,7 +18,7 @@ _SIBLINGS = re.compile(
 )
 """Functions that are written from one template."""
 _ONE_KERNEL = dict.fromkeys(("amax", "amin", "aminmax", "min"), "max") | {"argmin": "argmax", "cummin": "cummax"}
-_ONE_KERNEL |= {"diag": "diagonal", "remainder": "fmod"}
+_ONE_KERNEL |= {"diag": "diagonal", "remainder": "fmod", "logaddexp2": "logaddexp", "fused_adamw": "fused_adam"}
 _ONE_KERNEL |= {"minimum": "maximum", "fmin": "fmax", "clamp_min": "clamp", "clamp_max": "clamp", "nanmedian": "median"}
 _ONE_KERNEL |= {"triu": "tril", "sub": "add", "rsub": "add", "var_mean": "var", "std": "var", "std_mean": "var"}
 _CONVENTIONS = {

@@ -13,7 +13,8 @@ import torch
 from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._cases.material import Material
-from opparity._checks.outcome import GENERAL_MANNERS, GIVES_NAN, Failure
+from opparity._cases.values import values_of
+from opparity._checks.outcome import DROPS_NAN, GENERAL_MANNERS, GIVES_NAN, Failure
 from opparity._checks.reference import Way, stage
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
@@ -61,11 +62,22 @@ def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[
 
 def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[str, ...]:
     """The same whether the call was made directly or inside a composite, whose trigger speaks of other operands."""
-    left_out = (*_NON_FINITE, "keyword", "frozen", "method")
+    left_out = (*_NON_FINITE, "keyword", "frozen", "method", "fused")
     kernel = kernels.convention_of(culprit.kernel) if culprit.operands else culprit.kernel
-    # What turns an infinity into NaN also spreads a NaN.
-    operands = GIVES_NAN if culprit.operands and failure.mismatch.manner == GIVES_NAN else culprit.operands
+    # What turns an infinity into NaN also spreads a NaN, and what loses one NaN loses the one from inf - inf.
+    operands = culprit.operands and {GIVES_NAN: GIVES_NAN, DROPS_NAN: "nan"}.get(
+        failure.mismatch.manner, culprit.operands
+    )
     return kernel, operands or _category(culprit.dtype), *_conditions(trigger, left_out)
+
+
+def drops_list_update(failure: Failure, calls: tuple[str, ...]) -> bool:
+    """Whether an input came back as it went in, past `foreach` calls. A converter that loses their writes loses all."""
+    mismatch = failure.mismatch
+    if not (mismatch.values and any(call.startswith("foreach") for call in calls)):
+        return False
+    alike = (tensor for tensor in failure.ran.tensors.values() if tensor.shape == mismatch.shape)
+    return any(complex(values_of(tensor)[mismatch.index].item()) == complex(mismatch.values[0]) for tensor in alike)
 
 
 def _conditions(trigger: Trigger, left_out: tuple[str, ...]) -> list[str]:
@@ -105,7 +117,7 @@ class _Calls(private.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if kernels.name_of(op) != "detach":
+        if kernels.name_of(op) != "detach" and not private.op_name(op).startswith("profiler::"):
             calls = self.others if kernels.is_idle(op, args, kwargs) else self.working
             calls.add(kernels.described(op, args, kwargs))
         return op(*args, **kwargs)
