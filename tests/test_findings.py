@@ -173,3 +173,20 @@ def test_a_repro_keeps_a_tensor_that_is_called_inputs():
 
     result = opparity.check(traced_differently, kwargs={"inputs": torch.ones(2)}, target="export", checks=["forward"])
     assert only_finding(result).repro_confirmed
+
+
+def test_a_repro_tells_a_tensor_that_is_called_state_from_the_modules():
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2))
+
+        def forward(self, state):
+            return state * self.weight.detach() + self.weight * 2
+
+    class Right(Cell):
+        def forward(self, state):
+            return state * self.weight + self.weight * 2
+
+    result = opparity.check(Cell(), kwargs={"state": torch.ones(2)}, reference=Right(), checks=["gradient"])
+    assert only_finding(result).repro_confirmed

@@ -19,7 +19,7 @@ _REMARKS = {OUT_OF_RANGE: "; an intermediate leaves the range", SINGLE_PRECISION
 
 def tensor_source(name: str) -> str:
     """How a repro refers to one of the case's tensors."""
-    return f"state[{name.removeprefix('self.')!r}]" if name.startswith("self.") else name
+    return f"module_state[{name.removeprefix('self.')!r}]" if name.startswith("self.") else name
 
 
 def source(slot: Slot) -> str:

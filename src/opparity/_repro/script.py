@@ -23,7 +23,7 @@ from opparity._repro.literals import Sidecar, display
 from opparity._repro.rendering import Leaf
 from opparity._targets.base import Script, Target
 
-_OWN_NAMES = ("fn", "run", "inputs", "result", "got", "expected", "before", "state", "subject", "module")
+_OWN_NAMES = ("fn", "run", "inputs", "result", "got", "expected", "before", "module_state", "subject", "module")
 _THREADED_ABOVE = 1024
 
 
@@ -135,7 +135,7 @@ class _Writer:
         if case.state:
             bound = not case.construction and module_of(self._subject.function) is not self._subject.function
             yield f"module = subject{'.__self__' * bound}{f'.to({device!r})' * (device != 'cpu')}"
-            yield "state = dict(module.named_parameters()) | dict(module.named_buffers())"
+            yield "module_state = dict(module.named_parameters()) | dict(module.named_buffers())"
             yield from self._state_lines()
 
     def _state_lines(self) -> Iterator[str]:
@@ -147,7 +147,7 @@ class _Writer:
             for line in rendering.tensor_lines(material, targets, self.sidecar, self._context.settings.device):
                 yield line.removesuffix(".requires_grad_()")
         taking = [name.removeprefix("self.") for name in names if self._case.tensors[name].requires_grad]
-        yield "for name, tensor in state.items():"
+        yield "for name, tensor in module_state.items():"
         yield f"    tensor.requires_grad_(name in {taking!r})"
 
     def _leaf(self, names: Iterator[str]) -> Leaf:
