@@ -349,3 +349,11 @@ def test_a_precision_granted_to_recurrent_layers_reaches_their_products(monkeypa
     assert forward(subject, reference, x).status == "fail"
     monkeypatch.setattr("opparity._judge.precision._flags", lambda device: {"rnn": "tf32"})
     assert forward(subject, reference, x).ok
+
+
+def test_a_float_argument_that_is_no_operand_leaves_integers_exact():
+    x = torch.tensor([2**62 + 1, -(2**63) + 1])
+    assert opparity.check(lambda x: x.nan_to_num(0.5), x, checks=["forward"]).ok
+    assert opparity.check(lambda x: torch.nan_to_num(x, 0.5, out=torch.empty_like(x)), x, checks=["forward"]).ok
+    wrong = opparity.check(lambda x: x - 1, x, reference=lambda x: x.nan_to_num(0.5), checks=["forward"])
+    assert wrong.status == "fail" and not any("weaker" in note for note in wrong.notes)

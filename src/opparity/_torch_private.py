@@ -27,6 +27,7 @@ class Parameter(NamedTuple):
     default: Any
     written: bool
     is_out: bool
+    type: str
 
 
 def op_name(op: Any) -> str:
@@ -37,7 +38,7 @@ def op_name(op: Any) -> str:
 @functools.cache
 def parameters(op: Any) -> tuple[Parameter, ...]:
     return tuple(
-        Parameter(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out)
+        Parameter(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out, str(a.type))
         for a in op._schema.arguments
     )
 

@@ -181,7 +181,7 @@ class Recorder(private.DispatchMode):
         if meaning.name == "clone" and (read[0].conj or read[0].neg) and not read[0].constant:
             self._resolved |= made
         refs |= substitute({name: arguments[name] for name in _outs(op, arguments)}, torch.Tensor, self.ref)
-        operand_dtype = _operand_dtype(arguments, present, _outs(op, arguments)) if meaning.pointwise else None
+        operand_dtype = _operand_dtype(op, arguments, present) if meaning.pointwise else None
         node = Node(op, refs, positional, written, results, meaning, private.in_backward(), operand_dtype)
         if drew:
             node.drawn = [tensor.detach().to("cpu", copy=True) for tensor in present]
@@ -259,10 +259,12 @@ def _drew(before: torch.Tensor | None, arguments: dict[str, Any]) -> bool:
     )
 
 
-def _operand_dtype(arguments: dict[str, Any], results: list[torch.Tensor], outs: list[str]) -> torch.dtype | None:
+def _operand_dtype(op: Any, arguments: dict[str, Any], results: list[torch.Tensor]) -> torch.dtype | None:
     if results and inexact(results[0].dtype):
         return results[0].dtype
-    operands = leaves([value for name, value in arguments.items() if name not in outs], (torch.Tensor, float))
+    # A parameter that is declared a float is a setting. An operand is a tensor or a scalar of any type.
+    others = {parameter.name for parameter in private.parameters(op) if parameter.is_out or "float" in parameter.type}
+    operands = leaves([value for name, value in arguments.items() if name not in others], (torch.Tensor, float))
     return torch.result_type(*operands[:2]) if len(operands) > 1 else None
 
 

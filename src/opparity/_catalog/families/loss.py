@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from opparity._cases.case import Domain, Tensor
+from opparity._cases.case import Case, Domain, Tensor
 from opparity._cases.draw import ANY, OMIT, Arguments, Draw, at_least, between, call
 from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, INEXACT, Options, declare, op
@@ -177,15 +177,19 @@ def linear_cross_entropy(d: Draw) -> Arguments:
     return call(d.tensor((*leading, width)), d.tensor((classes, width)), target, **keywords)
 
 
-@op("F.multi_margin_loss", dtypes=FLOATS)
+def _has_empty_batch(case: Case) -> bool:
+    """The mean over it returns uninitialised memory."""
+    return case.tensors["x"].numel == 0
+
+
+@op("F.multi_margin_loss", dtypes=FLOATS, fatal=_has_empty_batch)
 def multi_margin_loss(d: Draw) -> Arguments:
     leading, classes = batch(d), d.size(1)
     keywords = {"p": d.maybe(2, 1), "margin": d.maybe(*_MARGINS), "weight": _weights(d, (classes,))}
     return call(d.tensor((*leading, classes)), d.indices(leading, classes), **keywords, reduction=_reduction(d))
 
 
-# The mean over an empty batch returns uninitialised memory.
-@op("F.multilabel_margin_loss", dtypes=FLOATS, fatal=lambda case: case.tensors["x"].numel == 0)
+@op("F.multilabel_margin_loss", dtypes=FLOATS, fatal=_has_empty_batch)
 def multilabel_margin_loss(d: Draw) -> Arguments:
     leading = batch(d)
     shape = (*leading, d.size(1, math.isqrt(room(*leading, budget=5_000_000))))
