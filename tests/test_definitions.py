@@ -132,3 +132,12 @@ def test_python_arithmetic_may_be_done_in_the_tensors_precision():
 def test_a_recurrence_may_overflow_just_before_its_result_does():
     x, degree = torch.tensor([-7000.0]), torch.tensor([12.0])
     assert not opparity.check(torch.special.laguerre_polynomial_l, x, degree).findings
+
+
+@pytest.mark.parametrize("x", [-8.795408e22, -262143.984375], ids=["at", "beside"])
+def test_nobody_is_blamed_at_a_pole(x):
+    def trigamma(x):
+        return x.polygamma(1)
+
+    assert not opparity.check(trigamma, torch.tensor([x]), checks=["forward"]).findings
+    assert status(lambda x: trigamma(x) * 1e9, trigamma, [x]) == "inconclusive"

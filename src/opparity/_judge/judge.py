@@ -196,7 +196,8 @@ class Judge:
             wrong &= ~((envelope.range_error[slot] > c.slack) | audit.squares_out_of_range)
         if inexact(c.dtype):
             wrong &= ~self._without_authority(c, allowed)
-        at_pole = ~c.got.isfinite() if audit.poles else c.got.isinf()
+        # Beside a pole the error has no bound, so an envelope that is as large as the result is no bound either.
+        at_pole = c.got.isinf() | audit.poles
         if wrong.any() and inexact(c.dtype) and (at_pole & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
             return Verdict(doubt="rounding may land on a pole or a singular matrix")
         if not wrong.any():
