@@ -1,5 +1,7 @@
 """The catalog asks a subject only for what PyTorch's manual defines."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -40,6 +42,16 @@ def test_boundaries_strictly_increase(dtype):
 def test_multigammaln_stays_above_its_bound():
     for x, dimension in calls("special.multigammaln", (*FLOATS, torch.int64)):
         assert (x.double() > (dimension - 1) / 2).all()
+
+
+def test_the_length_of_a_range_does_not_depend_on_rounding():
+    generator = Generator("arange", lookup.find("arange").generate, Space((torch.float32,)), seed=0)
+    ranges = [case for number in range(200) if len((case := generator.case(Key(number, 0))).args) == 2]
+    assert any(case.kwargs.get("step") == 0.1 for case in ranges)
+    for case in ranges:
+        start, end, step = *case.args, case.kwargs.get("step", 1)
+        steps = (Fraction(end) - Fraction(start)) / Fraction(step)
+        assert steps.denominator == 1 or abs(steps - round(steps)) > 0.25
 
 
 def test_an_integer_ramp_does_not_depend_on_how_its_step_is_rounded():

@@ -141,3 +141,12 @@ def test_nobody_is_blamed_at_a_pole(x):
 
     assert not opparity.check(trigamma, torch.tensor([x]), checks=["forward"]).findings
     assert status(lambda x: trigamma(x) * 1e9, trigamma, [x]) == "inconclusive"
+
+
+def test_a_remainder_may_round_as_its_formula_does_but_must_keep_its_digits():
+    def by_formula(x, y):
+        return x - (x / y).floor() * y
+
+    assert status(by_formula, torch.remainder, [24.67], [0.1369]) == "inconclusive"
+    assert status(by_formula, torch.remainder, [3e19], [0.3]) == "fail"
+    assert status(lambda x, y: x % y * 1.005, torch.remainder, [24.67], [0.1369]) == "fail"

@@ -191,7 +191,7 @@ def test_an_optimiser_that_changes_nothing_is_put_down_to_lost_foreach_writes(fo
     case = Case("optim.Adagrad", ([history],), {"foreach": foreach})
     mismatch = Mismatch(Check.FORWARD, "output value", "", index=(0,), shape=(1,), values=(got, "2.99"))
     calls = sameness.calls_of(Source(case.op).load(0), case, "cpu")
-    assert calls and sameness.drops_list_update(Failure(mismatch, Severity.WRONG, case, case), calls) is dropped
+    assert calls and sameness.drops_list_update(Failure(mismatch, Severity.WRONG, case, case), lambda: calls) is dropped
 
 
 def test_a_trigger_names_a_required_mode_and_the_sign_of_a_zero(sweep):

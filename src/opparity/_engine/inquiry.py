@@ -139,6 +139,8 @@ class Inquiry:
             return _hashed(*general)
         if self._may_share and culprit is not None and culprit.single_precision:
             return _hashed(SINGLE_PRECISION)
+        if self._may_share and sameness.drops_list_update(failure, lambda: self._calls(source, failure)):
+            return _hashed("list update")
         if culprit is not None:
             return _hashed(*sameness.culprit_key(culprit, failure, trigger))
         if programs.is_generated(failure.case) and trigger.key:
@@ -146,13 +148,14 @@ class Inquiry:
             return _hashed(mismatch.check is Check.GRADIENT, mismatch.symptom.replace("input", "output"), *trigger.key)
         if not (source.is_catalog_op and trigger.explained) or failure.ran.invalid or failure.ran.huge:
             return _hashed(name, *cause.key)
-        try:
-            calls = self.lane.call(_calls_of, source, failure)
-        except Lost:
-            calls = ()
-        if self._may_share and sameness.drops_list_update(failure, calls):
-            return _hashed("list update")
+        calls = self._calls(source, failure)
         return _hashed(calls or name, *sameness.manner_of(failure, trigger, with_keywords=not calls))
+
+    def _calls(self, source: Source, failure: Failure) -> tuple[str, ...]:
+        try:
+            return self.lane.call(_calls_of, source, failure)
+        except Lost:
+            return ()
 
     def _explainer(self, source: Source) -> Explainer:
         bench, op, space = self.shared.bench, self.source.entry, self.plan.space

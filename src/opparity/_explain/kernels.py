@@ -24,7 +24,8 @@ _ONE_KERNEL |= {"triu": "tril", "sub": "add", "rsub": "add", "var_mean": "var", 
 _CONVENTIONS = {
     "order": "gt ge lt le",
     "truth": "all any logical_and logical_or logical_xor logical_not count_nonzero bool",
-    "extreme": "max maximum argmax cummax sort topk kthvalue clamp relu hardtanh threshold max_pool adaptive_max_pool",
+    "extreme": "max maximum argmax cummax sort topk kthvalue clamp relu celu hardtanh threshold "
+    "max_pool adaptive_max_pool",
 }
 _CONVENTION_OF = {name: convention for convention, names in _CONVENTIONS.items() for name in names.split()}
 _LOSS = re.compile(r"(?!nll|ctc)\w+_loss|binary_cross_entropy")

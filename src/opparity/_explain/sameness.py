@@ -6,6 +6,7 @@ result is wrong, and by those conditions of its trigger that do not depend on ho
 
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,13 +72,16 @@ def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[s
     return kernel, operands or _category(culprit.dtype), *_conditions(trigger, left_out)
 
 
-def drops_list_update(failure: Failure, calls: tuple[str, ...]) -> bool:
+def drops_list_update(failure: Failure, calls: Callable[[], tuple[str, ...]]) -> bool:
     """Whether an input came back as it went in, past `foreach` calls. A converter that loses their writes loses all."""
     mismatch = failure.mismatch
-    if not (mismatch.values and any(call.startswith("foreach") for call in calls)):
+    if not mismatch.values or failure.ran.huge:
         return False
     alike = (tensor for tensor in failure.ran.tensors.values() if tensor.shape == mismatch.shape)
-    return any(complex(values_of(tensor)[mismatch.index].item()) == complex(mismatch.values[0]) for tensor in alike)
+    unchanged = any(
+        complex(values_of(tensor)[mismatch.index].item()) == complex(mismatch.values[0]) for tensor in alike
+    )
+    return unchanged and any(call.startswith("foreach") for call in calls())
 
 
 def _conditions(trigger: Trigger, left_out: tuple[str, ...]) -> list[str]:

@@ -43,6 +43,7 @@ def example(trial: Trial, writer: Writer) -> schema.Example:
             ties=bool(audit.ties),
             window_ties=audit.window_ties,
             only_selects=audit.window_ties and audit.only_selects,
+            dividend_rounding=audit.dividend_rounding,
             poles=bool(audit.poles),
             squares_out_of_range=bool(audit.squares_out_of_range),
             accumulates=bool(oracle.accumulates),

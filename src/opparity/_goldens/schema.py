@@ -113,14 +113,15 @@ class Doubts(_Record, frozen=True):
     doubt: Text | None = None
     weakness: Text | None = None
     ties: bool = False
-    window_ties: bool = False
-    only_selects: bool = False
-    """These two need version 2."""
     poles: bool = False
     squares_out_of_range: bool = False
     accumulates: bool = False
     normalises: bool = False
     depth: float = 1
+    # From version 2.
+    window_ties: bool = False
+    only_selects: bool = False
+    dividend_rounding: float = 0
 
 
 class Rejection(_Record, frozen=True):
@@ -170,7 +171,7 @@ class Golden(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 def sealed(golden: Golden) -> bytes:
     """With a case on each line, so that a diff can be read."""
     data = json.loads(json.dumps(msgspec.to_builtins(golden)))
-    if not (golden.revision or any(case.doubts.window_ties for case in golden.cases)):
+    if not (golden.revision or any(case.doubts.window_ties or case.doubts.dividend_rounding for case in golden.cases)):
         # A machine with an older opparity can then replay it.
         del data["revision"]
         data["version"] = 1

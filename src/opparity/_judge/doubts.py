@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from opparity._cases.case import leaves
+from opparity._judge.definitions import is_in_the_manual
 from opparity._judge.invoking import Arguments, invoke
 from opparity._judge.open_cases import open_question, picks_among_ties
-from opparity._judge.precision import accumulator, inexact
+from opparity._judge.precision import accumulator, inexact, unit
 from opparity._judge.tape import Node
 
 
@@ -31,6 +32,8 @@ class Audit:
         """Whether a maximum or the like met a tie, where both one-sided slopes can differ from the gradient."""
         self.poles = False
         self.depth = 1.0
+        self.dividend_rounding = 0.0
+        """How far `a - floor(a / b) * b`, which the manual gives for a remainder, may be from the exact one."""
         self.squares_out_of_range = False
         """Whether a fused operator would leave the range by squaring its arguments, or by adding in their own dtype."""
 
@@ -41,6 +44,7 @@ class Audit:
         self.doubt = open_question(node, arguments, returned) or self.doubt
         self.window_ties |= picks_among_ties(node, arguments)
         self.only_selects &= meaning.exact or node.backward
+        self.dividend_rounding = max(self.dividend_rounding, _dividend_rounding(node, arguments))
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
             tied = _has_ties(leaves(arguments, (torch.Tensor, int, float)), meaning.pointwise)
@@ -83,6 +87,14 @@ class Audit:
             power = abs(order) if isinstance(order, int | float) and 2 < abs(order) < math.inf else 2
             out_of_range = ((s**power * meaning.depth > info.max) | ((s > 0) & (s**power < info.tiny)) for s in sizes)
             self.squares_out_of_range |= any(mask.any() for mask in out_of_range)
+
+
+def _dividend_rounding(node: Node, arguments: Arguments) -> float:
+    result = node.results[0] if node.semantics.name in ("remainder", "fmod") and is_in_the_manual(node) else None
+    if result is None or 0 in result.shape or not result.dtype.is_floating_point:
+        return 0
+    largest = torch.as_tensor(arguments["self"]).double().abs().nan_to_num(0, 0, 0).max().item()
+    return 2 * unit(accumulator(result.dtype)) * largest
 
 
 def _has_ties(operands: list[Any], elementwise: bool) -> bool:

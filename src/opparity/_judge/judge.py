@@ -214,6 +214,8 @@ class Judge:
         assert deviation is not None
         if self._recording_differs(slot, c, wrong, allowed) or (slot.kind == "second" and deviation.small):
             return Verdict(doubt="PyTorch takes another path while it is being recorded")
+        if deviation.small and (c.error <= allowed + audit.dividend_rounding)[wrong].all():
+            return Verdict(doubt="the manual's formula for a remainder rounds at the size of the dividend")
         # Over a sweep, some element is bound to fall in the tail. A fault that is this close shows in many.
         isolated = deviation.count <= max(_ISOLATED, wrong.numel() / 100)
         margin = _BLIND_MARGIN if deviation.small and (c.eager is None or self.oracle.reads_numbers) else _MARGIN

@@ -51,7 +51,8 @@ def open_question(node: Node, arguments: Arguments, returned: bool) -> str | Non
 
 def picks_among_ties(node: Node, arguments: Arguments) -> bool:
     """Whether a pooling window or a running extreme holds its value twice. The manual names no winner for those."""
-    if not re.fullmatch(r".*max_pool\dd(_with_indices)?|cum(max|min)", node.semantics.name) or len(node.results) != 2:
+    picks = re.fullmatch(r".*max_pool\dd(_with_indices)?|cum(max|min)", node.semantics.name)
+    if not (picks and len(node.results) == 2 and is_in_the_manual(node)):
         return False
     values = arguments["self"]
     ranks = values.unique(return_inverse=True)[1].double()

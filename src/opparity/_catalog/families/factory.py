@@ -100,7 +100,9 @@ def arange(d: Draw) -> Arguments:
     start = d.pick(number(0), number(3), *(-5,) * d.dtype.is_signed, *(0.5, -2.3, 1000.1) * d.floating)
     step = d.pick(1, 2, 7, *(-1, -3) * d.dtype.is_signed, *(0.5, 0.1, -0.3) * d.floating)
     overshoot = d.pick(0, step / 2 if d.floating else step // 2)
-    end = start + step * length + overshoot
+    # The manual lets rounding decide whether a point that falls on `end` is included.
+    exact = all(2 * number % 1 == 0 for number in (start, step))
+    end = start + step * length + (overshoot if exact else step / 2)
     return call(start, end, step=step if step != 1 else d.maybe(1), dtype=dtype)
 
 
