@@ -150,3 +150,16 @@ def test_a_remainder_may_round_as_its_formula_does_but_must_keep_its_digits():
     assert status(by_formula, torch.remainder, [24.67], [0.1369]) == "inconclusive"
     assert status(by_formula, torch.remainder, [3e19], [0.3]) == "fail"
     assert status(lambda x, y: x % y * 1.005, torch.remainder, [24.67], [0.1369]) == "fail"
+
+
+def test_a_transform_may_take_a_longer_algorithm_but_not_lose_a_digit_more():
+    def off_by(error):
+        return lambda x: torch.fft.hfft(x) + error * torch.arange(28).remainder(2)
+
+    allowed = next(
+        error
+        for error in (1e-6 * 1.3**n for n in range(40))
+        if status(off_by(error), torch.fft.hfft, [1.0] * 15) != "pass"
+    )
+    verdicts = [status(off_by(allowed * factor), torch.fft.hfft, [1.0] * 15) for factor in (4, 40)]
+    assert verdicts == ["inconclusive", "fail"]

@@ -249,6 +249,9 @@ def test_a_golden_has_the_oldest_version_that_can_hold_it(tmp_path):
     record(tmp_path, "neg", "mode", cases=2)
     neg, mode = (json.loads(files_of(tmp_path, name)[0].read_bytes()) for name in ("neg", "mode"))
     assert (neg["version"], "revision" in neg, mode["version"], mode["revision"]) == (1, False, 2, 1)
+    frozen = [case for file in FROZEN.glob("*.json") for case in json.loads(file.read_bytes())["cases"]]
+    known = {name for case in frozen for name in case.get("doubts", ())}
+    assert {name for case in neg["cases"] for name in case.get("doubts", ())} <= known
 
 
 def test_recording_repeats_adds_and_replaces(tmp_path):

@@ -61,6 +61,14 @@ def test_an_entry_is_replayed_in_the_revision_that_was_recorded(version):
     assert (result.counts["pass"], damaged) == (result.cases, []) and result.cases == 6
 
 
+def test_the_frozen_sample_of_version_2_replays_and_holds_what_that_added():
+    folder = FROZEN.with_name("goldens_v2")
+    result, damaged, _ = replay(folder)
+    assert (result.counts["pass"], damaged) == (result.cases, [])
+    text = "".join(file.read_text() for file in folder.glob("*.json"))
+    assert all(name in text for name in ("revision", "window_ties", "only_selects", "dividend_rounding", "transforms"))
+
+
 def test_a_later_revision_is_not_misread(tmp_path):
     forge(copy_of("mode", tmp_path)[0], lambda data: data.update(version=2, revision=9))
     result = replay(tmp_path).result

@@ -43,7 +43,9 @@ def example(trial: Trial, writer: Writer) -> schema.Example:
             ties=bool(audit.ties),
             window_ties=audit.window_ties,
             only_selects=audit.window_ties and audit.only_selects,
-            dividend_rounding=audit.dividend_rounding,
+            # Only the default itself is left out of the file, and not a float that equals it.
+            dividend_rounding=audit.dividend_rounding or schema.Doubts().dividend_rounding,
+            transforms=audit.transforms,
             poles=bool(audit.poles),
             squares_out_of_range=bool(audit.squares_out_of_range),
             accumulates=bool(oracle.accumulates),

@@ -122,6 +122,11 @@ class Doubts(_Record, frozen=True):
     window_ties: bool = False
     only_selects: bool = False
     dividend_rounding: float = 0
+    transforms: bool = False
+
+    @property
+    def version(self) -> int:
+        return 2 if self.window_ties or self.dividend_rounding or self.transforms else 1
 
 
 class Rejection(_Record, frozen=True):
@@ -171,7 +176,7 @@ class Golden(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 def sealed(golden: Golden) -> bytes:
     """With a case on each line, so that a diff can be read."""
     data = json.loads(json.dumps(msgspec.to_builtins(golden)))
-    if not (golden.revision or any(case.doubts.window_ties or case.doubts.dividend_rounding for case in golden.cases)):
+    if not golden.revision and all(case.doubts.version == 1 for case in golden.cases):
         # A machine with an older opparity can then replay it.
         del data["revision"]
         data["version"] = 1

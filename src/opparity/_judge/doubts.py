@@ -31,6 +31,8 @@ class Audit:
         self.kinks = False
         """Whether a maximum or the like met a tie, where both one-sided slopes can differ from the gradient."""
         self.poles = False
+        self.transforms = False
+        """Whether it takes an FFT, whose error depends on which of several algorithms a library picks."""
         self.depth = 1.0
         self.dividend_rounding = 0.0
         """How far `a - floor(a / b) * b`, which the manual gives for a remainder, may be from the exact one."""
@@ -45,6 +47,7 @@ class Audit:
         self.window_ties |= picks_among_ties(node, arguments)
         self.only_selects &= meaning.exact or node.backward
         self.dividend_rounding = max(self.dividend_rounding, _dividend_rounding(node, arguments))
+        self.transforms |= meaning.name.startswith("_fft_")
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
             tied = _has_ties(leaves(arguments, (torch.Tensor, int, float)), meaning.pointwise)

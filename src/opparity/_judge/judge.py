@@ -30,9 +30,9 @@ _BEYOND_DOUBT = 100
 """A quarter of the elements this many times too far off need no more reruns."""
 _MARGIN, _ISOLATED = 2, 2
 _BLIND_MARGIN = 16
-"""For steps that jitter cannot reach: arithmetic in Python, and the insides of a kernel when eager is on trial.
+"""For steps that jitter cannot reach: arithmetic in Python, the passes of an FFT, and a kernel's insides in eager.
 
-Otherwise eager's own error stands for those insides.
+When eager is not on trial, its own error stands for those insides.
 """
 _LONG = 256
 """Below this depth the envelope covers even a sum that drifts."""
@@ -218,7 +218,8 @@ class Judge:
             return Verdict(doubt="the manual's formula for a remainder rounds at the size of the dividend")
         # Over a sweep, some element is bound to fall in the tail. A fault that is this close shows in many.
         isolated = deviation.count <= max(_ISOLATED, wrong.numel() / 100)
-        margin = _BLIND_MARGIN if deviation.small and (c.eager is None or self.oracle.reads_numbers) else _MARGIN
+        blind = c.eager is None or self.oracle.reads_numbers or audit.transforms
+        margin = _BLIND_MARGIN if deviation.small and blind else _MARGIN
         if (deviation.small or isolated) and inexact(c.dtype) and (c.error <= margin * allowed).all():
             return Verdict(doubt="a small error lies just outside the envelope, which is only an estimate")
         if self.extreme_inputs and inexact(c.dtype) and self._finite_inputs:
@@ -256,7 +257,7 @@ class Judge:
     def _scale(self, slot: Slot, c: Comparison) -> float:
         """A zero in a spectrum is a difference of the whole row, and one in a second derivative of the first."""
         first = [v for key, v in self.oracle.values.items() if key.kind == "gradient" and slot.kind == "second"]
-        related = first + [c.expected] * c.dtype.is_complex
+        related = first + [c.expected] * (c.dtype.is_complex or self.oracle.audit.transforms)
         return max((rms(values, tuple(range(values.ndim))).sum().item() for values in related), default=0)
 
     def _recording_differs(self, slot: Slot, c: Comparison, wrong: torch.Tensor, allowed: torch.Tensor) -> bool:
