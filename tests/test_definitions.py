@@ -163,3 +163,14 @@ def test_a_transform_may_take_a_longer_algorithm_but_not_lose_a_digit_more():
     )
     verdicts = [status(off_by(allowed * factor), torch.fft.hfft, [1.0] * 15) for factor in (4, 40)]
     assert verdicts == ["inconclusive", "fail"]
+
+
+def test_the_sign_of_a_singular_determinant_is_nobodys_fault():
+    def sign(x):
+        return torch.slogdet(x).sign
+
+    rows = torch.tensor([[0.3, 0.7, 1.1], [-1.3, 3.1, 0.9]])
+    x = torch.cat([rows, rows[:1] * 0.1 + rows[1:] * 0.7])
+    for seed in range(12):
+        assert not opparity.check(lambda x: -sign(x), x, reference=sign, checks=["forward"], seed=seed).findings
+    assert status(lambda x: -sign(x), sign, torch.eye(3)) == "fail"

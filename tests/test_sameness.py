@@ -15,6 +15,8 @@ from opparity._engine.journal import Shared
 from opparity._engine.lanes import LocalLane
 from opparity._engine.sources import Source
 from opparity._explain import sameness
+from opparity._explain.conditions import Condition, Trigger
+from opparity._explain.culprits import Culprit
 from opparity._targets import registry
 from opparity._targets.base import Script, Target
 
@@ -205,3 +207,15 @@ def test_a_trigger_names_a_required_mode_and_the_sign_of_a_zero(sweep):
         "scatter_reduce": "only when: argument 5 is 'mean'",
         "signbit": "only when: x has a negative zero",
     }
+
+
+def test_a_kernel_that_overflows_inside_is_one_cause_in_every_precision():
+    case = Case("exp")
+    failure = Failure(Mismatch(Check.FORWARD, "output value", ""), Severity.WRONG, case, case)
+
+    def keys(condition):
+        trigger = Trigger([Condition("", condition, lambda _: True)])
+        culprits = (Culprit("exp", dtype, "", None) for dtype in (torch.float16, torch.float32))
+        return {sameness.culprit_key(culprit, failure, trigger) for culprit in culprits}
+
+    assert (len(keys("large")), len(keys("small"))) == (1, 2)

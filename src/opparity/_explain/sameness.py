@@ -69,7 +69,9 @@ def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[s
     operands = culprit.operands and {GIVES_NAN: GIVES_NAN, DROPS_NAN: "nan"}.get(
         failure.mismatch.manner, culprit.operands
     )
-    return kernel, operands or _category(culprit.dtype), *_conditions(trigger, left_out)
+    # A step that overflows does so sooner in half precision.
+    kind = _category(torch.float32 if "large" in trigger.key and _category(culprit.dtype) == "half" else culprit.dtype)
+    return kernel, operands or kind, *_conditions(trigger, left_out)
 
 
 def drops_list_update(failure: Failure, calls: Callable[[], tuple[str, ...]]) -> bool:

@@ -179,7 +179,9 @@ class Judge:
         if (c.error <= c.allowed(envelope.first[slot])).all():
             return envelope.first[slot]
         far_outside = c.error > _BEYOND_DOUBT * c.allowed(envelope.rough[slot])
-        return envelope.rough[slot] if far_outside.double().mean() >= 0.25 else envelope.full[slot]
+        # Beside a singular matrix a sign is a coin toss, which a few reruns may all lose.
+        beyond_doubt = far_outside.double().mean() >= 0.25 and not self.oracle.audit.poles
+        return envelope.rough[slot] if beyond_doubt else envelope.full[slot]
 
     def _blame(self, slot: Slot, c: Comparison, wrong: torch.Tensor, spread: torch.Tensor) -> Verdict:
         """Rule out everything that is not the subject's fault."""
