@@ -109,6 +109,7 @@ def test_a_bridged_result_may_differ_where_it_is_open(name, subject):
         ("fft.irfftn", (3, 513, 6), "transposed", {}, True),
         ("fft.fft2", (3, 7, 500), "contiguous", {"dim": (0, 1)}, False),
         ("fft.fft2", (5, 3, 129), "transposed", {}, False),
+        ("fft.fft2", (), "contiguous", {}, False),
         ("fft.fftn", (3, 513, 6), "contiguous", {}, False),
         ("fft.irfft2", (3, 513, 6), "permuted", {}, False),
     ],

@@ -37,7 +37,8 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "mish": lambda x: x * _softplus(x, 1, math.inf).tanh(),
     "softplus": _softplus,
 }
-"""By ATen name, each for the operator's first result. `remainder` is defined as Python's modulus, so it has none."""
+"""By ATen name, each for the operator's first result. `remainder` is defined as Python's modulus, so its
+formula excuses only small errors, which the audit sees to."""
 
 
 def formula_of(node: Node) -> Callable[..., Tensor] | None:

@@ -39,6 +39,8 @@ def _shape(d: Draw, ranks: tuple[int, ...], halved: bool) -> tuple[int, ...]:
 def _overruns(case: Case) -> bool:
     """MKL writes past a buffer in a complex transform of several axes, if the batch is interleaved with a long one."""
     x, lengths = case.tensors["x"], case.kwargs.get("s") or ()
+    if x.ndim < 3:
+        return False
     count = 2 if case.op.endswith("2") else len(lengths) or x.ndim
     axes = [axis % x.ndim for axis in case.kwargs.get("dim") or range(-count, 0)]
     # These treat their last axis in a step of its own, and as part of the batch in the complex one.
