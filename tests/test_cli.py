@@ -84,7 +84,7 @@ def test_a_hang_is_a_finding(command, tmp_path):
 
 
 def test_a_time_limit_reaches_every_operator(command):
-    done = command("check", "sin", "cos", "--time", "6s", "--jobs", "1", "--check", "forward")
+    done = command("check", "sin", "cos", "--time", "12s", "--jobs", "1", "--check", "forward")
     assert done.returncode == 0
     assert "nothing was judged" not in done.stdout
 

@@ -172,7 +172,7 @@ def test_a_weight_stays_a_parameter_if_the_fault_needs_that(run):
     (finding,) = run(weighted, weights=True).findings
     script, names = finding.repro.read_text(), {}
     exec(script, names)
-    assert list(names["state"]) == ["table.angle"]
+    assert list(names["module_state"]) == ["table.angle"]
     assert names["result"].shape == (3,)
     assert "opparity" not in script
 
