@@ -137,6 +137,17 @@ def test_a_composite_names_the_call_that_its_fault_comes_from(sweep):
     assert result.findings and all("it comes from aten::tanh" in finding.message for finding in result.findings)
 
 
+def test_a_scan_is_not_taken_apart_into_a_square_of_its_length(sweep):
+    called = set()
+
+    def spoil(op, out, args):
+        called.add(op)
+        return out * 1.5 if op is aten.cumsum and out.numel() > 4 else out
+
+    assert sweep(spoil, "cumsum", cases=38).findings
+    assert aten.cumsum in called and aten.le not in called, "the decomposition builds its mask with le"
+
+
 def test_a_decomposition_is_not_blamed_for_a_fault_of_the_fused_kernel(sweep):
     def spoil(op, out, _):
         return out * 1.5 if op is aten.sigmoid else out + 3 if op is aten.silu else out

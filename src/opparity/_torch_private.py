@@ -58,9 +58,10 @@ def softmax_backward(grad_output: torch.Tensor, output: torch.Tensor, dim: int) 
 
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
+    """None for a scan, whose decomposition takes memory quadratic in the length."""
     from torch._decomp import decomposition_table
 
-    return decomposition_table.get(op)
+    return None if op_name(op).removesuffix("_") in ("aten::cumsum", "aten::cumprod") else decomposition_table.get(op)
 
 
 @functools.cache

@@ -35,7 +35,7 @@ def expansions(node: Node, arguments: Arguments, evaluate: Evaluate) -> list[Exp
         # In-place and out= forms round as the function does, and few have a decomposition of their own.
         arguments = private.without_outs(node.op, arguments)
         node, decomposition, formula = replace(node, written=()), pure, None
-    elif node.semantics.scans or hasattr(torch.ops.prims, node.semantics.name):
+    elif hasattr(torch.ops.prims, node.semantics.name):
         decomposition = None
     arguments = substitute(arguments, torch.Tensor, torch.Tensor.contiguous)
     ways = [(decomposition, False), (formula, True)]

@@ -166,6 +166,8 @@ class Replay:
             values = self._noise.relative(values, amount)
             if meaning.recurrence:
                 values = self._noise.absolute(values, 4 * amount)
+            if meaning.logarithmic:
+                values = self._noise.absolute(values, amount)
             if meaning.dense:
                 values = self._noise.absolute(values, 2 * amount * _row_size(node, values))
             if meaning.resampling:

@@ -76,8 +76,8 @@ class Semantics:
     """What a dense operator's terms amount to even where its values are all near zero."""
     cancels: bool
     """Takes differences of terms as large as its arguments, with no decomposition to show it."""
-    scans: bool
-    """Its depth says how it rounds, and its decomposition takes memory quadratic in the length."""
+    logarithmic: bool
+    """Takes the logarithm of a sum that may be near 1, with no decomposition to show it."""
     recurrence: bool
     """Is a polynomial of exact degree `n`, whose recurrence adds terms of size 1 however small its argument is."""
     transposes: bool
@@ -128,7 +128,7 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
         dense=dense,
         least_size=_least_size(name, arguments),
         cancels=bool(_CANCELLING.fullmatch(name)),
-        scans=name in ("cumsum", "cumprod"),
+        logarithmic=name == "_ctc_loss",
         recurrence="polynomial" in name,
         transposes=bool(_TRANSPOSING.fullmatch(name)),
         resampling=resampling,
