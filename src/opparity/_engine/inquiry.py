@@ -1,5 +1,6 @@
 """From one subject's failures to its claims: shrink them, sort them into causes, and report each cause once."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -135,11 +136,12 @@ class Inquiry:
         """The same operators failing in the same way are one finding, whichever entry generated them."""
         failure, mismatch, trigger = cause.failure, cause.failure.mismatch, cause.trigger
         name = self.name if source is self.source else source.name
+        traced = functools.cache(lambda: self._calls(source, failure))
         if self._may_share and (general := sameness.general_key(failure)):
             return _hashed(*general)
         if self._may_share and culprit is not None and culprit.single_precision:
             return _hashed(SINGLE_PRECISION)
-        if self._may_share and sameness.drops_list_update(failure, lambda: self._calls(source, failure)):
+        if self._may_share and sameness.drops_list_update(failure, traced):
             return _hashed("list update")
         if culprit is not None:
             return _hashed(*sameness.culprit_key(culprit, failure, trigger))
@@ -148,7 +150,7 @@ class Inquiry:
             return _hashed(mismatch.check is Check.GRADIENT, mismatch.symptom.replace("input", "output"), *trigger.key)
         if not (source.is_catalog_op and trigger.explained) or failure.ran.invalid or failure.ran.huge:
             return _hashed(name, *cause.key)
-        calls = self._calls(source, failure)
+        calls = traced()
         return _hashed(calls or name, *sameness.manner_of(failure, trigger, with_keywords=not calls))
 
     def _calls(self, source: Source, failure: Failure) -> tuple[str, ...]:

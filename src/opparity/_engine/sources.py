@@ -58,14 +58,15 @@ class Source:
         if self.live:
             return self.live
         if self.file is None:
-            return subject.for_op(lookup.find(self.name).at(self.revision))
+            assert self.entry is not None
+            return subject.for_op(self.entry)
         seed = seed if self.seed is None else self.seed
         # Every worker must see the same weights and inputs, even if the file does not seed them.
         torch.manual_seed(seed)
         module = load_file(self.file)
         function = _symbol(module, self.file, self.symbol)
-        if self.op:
-            return subject.for_op(lookup.find(self.op).at(self.revision), function, only=getattr(module, "only", None))
+        if self.entry is not None:
+            return subject.for_op(self.entry, function, only=getattr(module, "only", None))
         torch.manual_seed(seed)
         try:
             inputs = _symbol(module, self.file, "make_inputs")()
