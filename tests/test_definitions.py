@@ -150,6 +150,7 @@ def test_a_remainder_may_round_as_its_formula_does_but_must_keep_its_digits():
     assert status(by_formula, torch.remainder, [24.67], [0.1369]) == "inconclusive"
     assert status(by_formula, torch.remainder, [3e19], [0.3]) == "fail"
     assert status(lambda x, y: x % y * 1.005, torch.remainder, [24.67], [0.1369]) == "fail"
+    assert status(lambda x, y: x % y * 1.005, torch.remainder, [24.67, 2.0**20], [0.1369, 2.0]) == "fail"
 
 
 def test_a_transform_may_take_a_longer_algorithm_but_not_lose_a_digit_more():

@@ -298,11 +298,32 @@ def _eager(op, *inputs, **kwargs):
             padding_mode="border",
             align_corners=False,
         ),
+        lambda: _eager(
+            F.ctc_loss,
+            torch.tensor(
+                [[[-4.0698164e-05, -10.109348]], [[-3.7623696e-08, -17.095633]], [[-13.233976, -1.78878e-06]]]
+            ),
+            *map(torch.tensor, ([[1]], [3], [1])),
+        ),
     ],
-    ids=["window near zero", "batch norm's shift", "triple tie", "partial sum in half", "flat image's slope"],
+    ids=[
+        "window near zero",
+        "batch norm's shift",
+        "triple tie",
+        "partial sum in half",
+        "flat image's slope",
+        "sure path",
+    ],
 )
 def test_eager_is_not_blamed_for_rounding_or_convention(subject):
     assert not subject().findings
+
+
+def test_an_element_that_is_excused_does_not_count_against_a_near_miss():
+    def airy(*values):
+        return opparity.check(torch.special.airy_ai, torch.tensor([2.0568368, *values]), checks=["forward"]).findings
+
+    assert not airy() and not airy(-2.041694e38)
 
 
 def test_an_error_that_only_overflow_explains_says_so():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
+from msgspec.structs import asdict
 
 from opparity._cases.case import Case, Tensor
 from opparity._cases.material import Inputs, Material
@@ -129,7 +130,7 @@ class _StoredJudge(Judge):
             accumulates=doubts.accumulates,
             normalises=doubts.normalises,
             reads_numbers=False,
-            audit=doubts,
+            audit=SimpleNamespace(**asdict(doubts), dividend_roundings={}),
         )
         return cast(Oracle, oracle)
 

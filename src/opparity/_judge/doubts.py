@@ -1,7 +1,7 @@
 """Situations in which honest implementations may disagree by any amount."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,17 +9,19 @@ import torch
 from opparity._cases.case import leaves
 from opparity._judge.definitions import is_in_the_manual
 from opparity._judge.invoking import Arguments, invoke
+from opparity._judge.observation import Slot
 from opparity._judge.open_cases import open_question, picks_among_ties
 from opparity._judge.precision import accumulator, inexact, unit
-from opparity._judge.tape import Node
+from opparity._judge.tape import Node, Ref
 
 
 class Audit:
     """Looks at every operator's arguments during an exact replay."""
 
-    def __init__(self, outputs: Collection[int] = ()) -> None:
-        """`outputs` are the storages that the case returns."""
-        self._outputs = outputs
+    def __init__(self, outputs: Mapping[Slot, Ref] | None = None) -> None:
+        """`outputs` are what the case returns or writes."""
+        self._outputs = outputs or {}
+        self._storages = {ref.storage for ref in self._outputs.values()}
         self.doubt: str | None = None
         """Why no mismatch can be blamed on the subject."""
         self.ties = False
@@ -36,17 +38,19 @@ class Audit:
         self.depth = 1.0
         self.dividend_rounding = 0.0
         """How far `a - floor(a / b) * b`, which the manual gives for a remainder, may be from the exact one."""
+        self.dividend_roundings: dict[Slot, torch.Tensor] = {}
+        """The same for each element, where an output is a remainder as it stands."""
         self.squares_out_of_range = False
         """Whether a fused operator would leave the range by squaring its arguments, or by adding in their own dtype."""
 
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
         self.depth = max(self.depth, meaning.depth)
-        returned = any(ref and ref.storage in self._outputs for ref in node.results)
+        returned = any(ref and ref.storage in self._storages for ref in node.results)
         self.doubt = open_question(node, arguments, returned) or self.doubt
         self.window_ties |= picks_among_ties(node, arguments)
         self.only_selects &= meaning.exact or node.backward
-        self.dividend_rounding = max(self.dividend_rounding, _dividend_rounding(node, arguments))
+        self._dividing(node, arguments)
         self.transforms |= meaning.name.startswith("_fft_")
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
@@ -56,6 +60,15 @@ class Audit:
         if meaning.fused and node.drawn is None:
             self._accumulating(node, arguments)
         return arguments
+
+    def _dividing(self, node: Node, arguments: Arguments) -> None:
+        result = node.results[0] if node.semantics.name in ("remainder", "fmod") and is_in_the_manual(node) else None
+        if result is None or 0 in result.shape or not result.dtype.is_floating_point:
+            return
+        dividend = torch.as_tensor(arguments["self"]).double().abs().nan_to_num(0, 0, 0)
+        rounding = 2 * unit(accumulator(result.dtype)) * dividend
+        self.dividend_rounding = max(self.dividend_rounding, rounding.max().item())
+        self.dividend_roundings |= {slot: rounding for slot, ref in self._outputs.items() if ref == result}
 
     def _accumulating(self, node: Node, arguments: Arguments) -> None:
         meaning = node.semantics
@@ -90,14 +103,6 @@ class Audit:
             power = abs(order) if isinstance(order, int | float) and 2 < abs(order) < math.inf else 2
             out_of_range = ((s**power * meaning.depth > info.max) | ((s > 0) & (s**power < info.tiny)) for s in sizes)
             self.squares_out_of_range |= any(mask.any() for mask in out_of_range)
-
-
-def _dividend_rounding(node: Node, arguments: Arguments) -> float:
-    result = node.results[0] if node.semantics.name in ("remainder", "fmod") and is_in_the_manual(node) else None
-    if result is None or 0 in result.shape or not result.dtype.is_floating_point:
-        return 0
-    largest = torch.as_tensor(arguments["self"]).double().abs().nan_to_num(0, 0, 0).max().item()
-    return 2 * unit(accumulator(result.dtype)) * largest
 
 
 def _has_ties(operands: list[Any], elementwise: bool) -> bool:

@@ -216,13 +216,14 @@ class Judge:
         assert deviation is not None
         if self._recording_differs(slot, c, wrong, allowed) or (slot.kind == "second" and deviation.small):
             return Verdict(doubt="PyTorch takes another path while it is being recorded")
-        if deviation.small and (c.error <= allowed + audit.dividend_rounding)[wrong].all():
+        dividend = audit.dividend_roundings.get(slot, audit.dividend_rounding)
+        if deviation.small and (c.error <= allowed + dividend)[wrong].all():
             return Verdict(doubt="the manual's formula for a remainder rounds at the size of the dividend")
         # Over a sweep, some element is bound to fall in the tail. A fault that is this close shows in many.
         isolated = deviation.count <= max(_ISOLATED, wrong.numel() / 100)
         blind = c.eager is None or self.oracle.reads_numbers or audit.transforms
         margin = _BLIND_MARGIN if deviation.small and blind else _MARGIN
-        if (deviation.small or isolated) and inexact(c.dtype) and (c.error <= margin * allowed).all():
+        if (deviation.small or isolated) and inexact(c.dtype) and (c.error <= margin * allowed)[wrong].all():
             return Verdict(doubt="a small error lies just outside the envelope, which is only an estimate")
         if self.extreme_inputs and inexact(c.dtype) and self._finite_inputs:
             explained = (envelope.range_error[slot] > c.slack) | audit.squares_out_of_range

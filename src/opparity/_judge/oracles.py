@@ -91,7 +91,7 @@ class TapeOracle:
 
     @cached_property
     def audit(self) -> Audit:
-        audit = Audit({ref.storage for slot, ref in self._refs.items() if slot.kind in ("output", "input")})
+        audit = Audit({slot: ref for slot, ref in self._refs.items() if slot.kind in ("output", "input")})
         Replay(self._tape, Style(), self._grants).run(list(self._refs.values()), audit)
         return audit
 
