@@ -8,7 +8,7 @@ import torch
 
 import opparity
 from opparity._cases import recipes
-from opparity._cases.case import Case, Domain, Drawn, Tensor, substitute
+from opparity._cases.case import Case, Domain, Drawn, Tensor, leaves, substitute
 from opparity._cases.generate import Generator, Key, Space
 from opparity._cases.values import values_of
 from opparity._catalog import lookup, opinfo
@@ -37,6 +37,17 @@ def test_boundaries_strictly_increase(dtype):
         values = values_of(Tensor((256,), dtype, Drawn(recipe), Domain(finite=True, structure="increasing")))
         assert values.isfinite().all()
         assert (values[1:] > values[:-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "factors"), [("einsum", 3), ("linalg.multi_dot", 3), ("nn.functional.bilinear", 3), ("nn.Bilinear", 2)]
+)
+def test_a_chain_of_products_does_not_depend_on_its_grouping(name, factors):
+    chains = [
+        tensors for args in calls(name, (torch.float32,), 160) if len(tensors := leaves(args, torch.Tensor)) >= factors
+    ]
+    assert len(chains) > 10
+    assert all((tensor.abs() < 1e9).all() for tensors in chains for tensor in tensors)
 
 
 def test_multigammaln_stays_above_its_bound():

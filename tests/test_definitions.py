@@ -97,6 +97,15 @@ def test_a_pools_gradient_may_go_to_any_tied_element_but_not_to_all():
     assert (verdict(lambda x: last_of_ties(x)[0]), verdict(to_all)) == ("inconclusive", "fail")
 
 
+@pytest.mark.parametrize(("probability", "expected"), [(1.0, "inconclusive"), (0.75, "fail")])
+def test_a_cross_entropys_gradient_is_open_only_where_it_is_clamped(probability, expected):
+    def steeper(x, y):
+        return F.binary_cross_entropy(x + (x - x.detach()) / 2, y)
+
+    x, y = torch.tensor([probability], requires_grad=True), torch.tensor([0.5])
+    assert opparity.check(steeper, x, y, reference=F.binary_cross_entropy, checks=["gradient"]).status == expected
+
+
 def test_eager_may_round_inside_a_half_precision_kernel():
     generator = torch.Generator().manual_seed(0)
     image, grid = (torch.randn(shape, generator=generator).half() for shape in ((2, 3, 5, 20), (2, 13, 10, 2)))

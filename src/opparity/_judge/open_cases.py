@@ -18,6 +18,8 @@ from opparity._judge.tape import Node
 
 Tensor = torch.Tensor
 _TERMS_OVER_RESULT = 1024
+_LEAST_VARIANCE = 1e-12
+"""What the kernel puts in place of a smaller `p * (1 - p)`. The manual does not mention it."""
 
 
 class _Call(NamedTuple):
@@ -122,6 +124,11 @@ def _counts_nan(call: _Call) -> bool:
     return isinstance(order, int | float) and order == 0 and not all(tensor.isfinite().all() for tensor in call.tensors)
 
 
+def _probability_is_clamped(call: _Call) -> bool:
+    probability = call.arguments["self"]
+    return bool((probability * (1 - probability) < _LEAST_VARIANCE).any())
+
+
 def _scale_keeps_a_size(call: _Call) -> bool:
     node = call.node
     scales = [value for name, value in call.arguments.items() if name.startswith("scales")]
@@ -163,6 +170,11 @@ _RULES: tuple[tuple[str, Callable[[_Call], bool], str], ...] = (
         "multi.*margin_loss.*|_prelu_kernel.*",
         lambda call: not all(tensor.isfinite().all() for tensor in call.tensors),
         "PyTorch does not define whether a non-finite term counts on the flat side of a hinge",
+    ),
+    (
+        "binary_cross_entropy_backward",
+        _probability_is_clamped,
+        "PyTorch does not define the gradient of a cross entropy at a probability of 0 or 1",
     ),
     ("pow", _divides_integers_by_zero, "PyTorch does not define a negative power of the integer 0"),
     (".*(max|min|median).*", _picks_among_nans, "PyTorch does not define which of several NaNs is the extreme one"),

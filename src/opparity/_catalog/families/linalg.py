@@ -14,6 +14,7 @@ import torch
 
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import OMIT, Arguments, Draw, call
+from opparity._catalog.families.matmul import CHAINED
 from opparity._catalog.op import FLOATS, INEXACT, declare, op
 
 Function = Callable[..., Any]
@@ -359,4 +360,4 @@ def _multi_dot(d: Draw) -> Arguments:
     shapes: list[tuple[int, ...]] = list(itertools.pairwise(sides))
     shapes[0] = shapes[0][d.chance(0.2) :]
     shapes[-1] = shapes[-1][: 2 - d.chance(0.2)]
-    return call([d.tensor(shape) for shape in shapes])
+    return call([d.tensor(shape, CHAINED) for shape in shapes])

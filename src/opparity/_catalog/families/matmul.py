@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opparity._cases.case import Tensor
-from opparity._cases.draw import OMIT, Arguments, Draw, call
+from opparity._cases.case import Domain, Tensor
+from opparity._cases.draw import ANY, OMIT, Arguments, Draw, call
 from opparity._catalog.op import declare, op
 
 _MOST_OUTPUTS = 2**19
@@ -15,6 +15,8 @@ _EQUATIONS = (
     *("ij,jk->ik", "i,i->", "ij->ji", "ij->", "ii->i", "ii", "i,j->ij", "ij,j", "ij,ij->i", "ij,kj->ik"),
     *("bij,bjk->bik", "...ij,...jk->...ik", "bhid,bhjd->bhij", "ijk,ikl->lj", "bi,oij,bj->bo", "ij,jk,kl->il"),
 )
+CHAINED = Domain(mild=True)
+"""For three or more factors. Any grouping of them will do, and it decides what overflows and where NaN appears."""
 
 
 def _side(d: Draw) -> int:
@@ -140,7 +142,8 @@ def _einsum(d: Draw) -> Arguments:
     terms = equation.partition("->")[0].replace("...", "ab").split(",")
     # An index that repeats within an operand makes that operand quadratic in it.
     sizes = {index: d.size(most=513) if index * 2 in terms else _side(d) for index in dict.fromkeys("".join(terms))}
-    return call(equation, *(d.tensor([sizes[index] for index in term]) for term in terms))
+    domain = CHAINED if len(terms) > 2 else ANY
+    return call(equation, *(d.tensor([sizes[index] for index in term], domain) for term in terms))
 
 
 @op("tensordot", numpy=lambda x, y, dims=2: np.tensordot(x, y, dims))
@@ -174,5 +177,5 @@ def _linear(d: Draw) -> Arguments:
 def _bilinear(d: Draw) -> Arguments:
     # PyTorch runs one product for each output feature.
     batch, first, second, outputs = d.shape((1, 2, 0)), d.size(1), d.size(1), d.size(1, 129)
-    x, y, weight = d.tensor((*batch, first)), d.tensor((*batch, second)), d.tensor((outputs, first, second))
+    x, y, weight = (d.tensor(shape, CHAINED) for shape in ((*batch, first), (*batch, second), (outputs, first, second)))
     return call(x, y, weight, bias=d.tensor((outputs,)) if d.chance(0.6) else OMIT)

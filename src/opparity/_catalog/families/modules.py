@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opparity._cases.draw import Draw, call
+from opparity._catalog.families.matmul import CHAINED
 from opparity._catalog.families.normalization import crashes_group_norm
 from opparity._catalog.stateful import Both, module, module_op
 
@@ -30,7 +31,7 @@ module("nn.WeightNormLinear", _linear, fn=_weight_normalised_linear)
 def _bilinear(d: Draw) -> Both:
     batch, left, right = d.shape((1, 2, 0), most=35), d.size(1, 67), d.size(1, 67)
     made = call(left, right, d.size(1, 9), bias=d.maybe(True, False))
-    return made, call(d.tensor((*batch, left)), d.tensor((*batch, right)))
+    return made, call(d.tensor((*batch, left), CHAINED), d.tensor((*batch, right), CHAINED))
 
 
 def _convolution(rank: int, transposed: bool, d: Draw) -> Both:
