@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 # Tests run two at a time, so each keeps to one core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Each full collection walks all of PyTorch's modules and compiled graphs.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -97,7 +97,7 @@ def check(
         if scheduler is None:
             from opparity._engine import forkserver
 
-            forkserver.start()
+            forkserver.start_for_command()
 
         from opparity._cli import sweep, timing
         from opparity._report import json, timings

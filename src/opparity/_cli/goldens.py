@@ -114,7 +114,7 @@ def _stored_checks(settings: Settings, typed: list[str] | None) -> Settings:
 def _start_workers() -> None:
     from opparity._engine import forkserver
 
-    forkserver.start()
+    forkserver.start_for_command()
 
 
 @contextlib.contextmanager

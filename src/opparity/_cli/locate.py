@@ -91,7 +91,7 @@ def _report(
     with options.own_stdout() as stdout:
         from opparity._engine import forkserver
 
-        forkserver.start()
+        forkserver.start_for_command()
 
         from opparity._cli import sweep
         from opparity._engine.bench import Bench

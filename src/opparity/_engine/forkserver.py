@@ -1,5 +1,7 @@
 """Starts the process that workers are forked from."""
 
+import atexit
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
@@ -11,6 +13,13 @@ def start() -> None:
     _start_quiet_tracker()
     multiprocessing.get_context("forkserver").set_forkserver_preload(["opparity._engine.preload"])
     multiprocessing.forkserver.ensure_running()
+
+
+def start_for_command() -> None:
+    """In a process that is ours alone. Collections over torch's modules would slow both its start and its exit."""
+    start()
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def _start_quiet_tracker() -> None:

@@ -1,5 +1,11 @@
 """Imported by the fork server alone."""
 
-from opparity._engine import worker
+import gc
+import importlib
 
-worker.preload()
+# Imports leave little garbage, and looking for it takes a fifth of their time.
+gc.disable()
+try:
+    importlib.import_module("opparity._engine.worker").preload()
+finally:
+    gc.enable()
