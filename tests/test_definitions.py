@@ -138,6 +138,18 @@ def test_python_arithmetic_may_be_done_in_the_tensors_precision():
     assert status(lambda x, step: in_a_graph(x, step) * 1.001, corrected, [1.0, 3.0], 2.0) == "fail"
 
 
+def test_python_arithmetic_that_cancels_may_lose_as_many_digits_as_it_would_in_a_graph():
+    def rectified(x, step):
+        return x * (1995 - 2 * step * 0.999**step / (1 - 0.999**step))
+
+    def in_python(x, step):
+        return rectified(x, step.item())
+
+    assert not torch.allclose(rectified(1, torch.tensor(6.0)), in_python(torch.ones(()), torch.tensor(6.0)), rtol=1e-3)
+    assert status(rectified, in_python, [1.0, 3.0], 6.0) == "inconclusive"
+    assert status(lambda x, step: rectified(x, step) * 1.5, in_python, [1.0, 3.0], 6.0) == "fail"
+
+
 def test_a_recurrence_may_overflow_just_before_its_result_does():
     x, degree = torch.tensor([-7000.0]), torch.tensor([12.0])
     assert not opparity.check(torch.special.laguerre_polynomial_l, x, degree).findings

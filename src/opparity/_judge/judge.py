@@ -9,6 +9,7 @@ from opparity._cases.values import extreme
 from opparity._core.settings import Settings
 from opparity._judge.comparison import (
     LIBRARY_UNITS,
+    WIDTH,
     Comparison,
     Deviation,
     deviation_of,
@@ -22,6 +23,7 @@ from opparity._judge.noise import rms
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
 from opparity._judge.oracles import Oracle, oracle_for
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
+from opparity._judge.python_numbers import in_single_precision
 
 SWAMPED = "rounding error is as large as the result"
 _OTHER_LIBRARY = 1e-9
@@ -212,6 +214,10 @@ class Judge:
             return Verdict(doubt="PyTorch's kernel may round every step to half precision, which explains the error")
         if audit.depth > _LONG and (c.error <= allowed + 4 * envelope.drift[slot])[wrong].all():
             return Verdict(doubt="a long sum drifts no further than adding its terms in order would")
+        if self.oracle.reads_numbers and (c.error <= allowed + WIDTH * self._python_rounding(slot, c))[wrong].all():
+            return Verdict(
+                doubt="a graph may do the reference's Python arithmetic in float32, which explains the error"
+            )
         deviation = deviation_of(c, wrong, allowed, self._scale(slot, c))
         assert deviation is not None
         if self._recording_differs(slot, c, wrong, allowed) or (slot.kind == "second" and deviation.small):
@@ -229,6 +235,18 @@ class Judge:
             explained = (envelope.range_error[slot] > c.slack) | audit.squares_out_of_range
             deviation = replace(deviation, out_of_range=bool(explained[wrong].all()))
         return Verdict(deviation)
+
+    def _python_rounding(self, slot: Slot, c: Comparison) -> torch.Tensor | float:
+        if c.eager is None or not inexact(c.dtype):
+            return 0
+        rounded = as_tensor(self._in_single_precision.get(slot))
+        if rounded is None or rounded.shape != c.eager.shape:
+            return 0
+        return (rounded.to(c.eager.dtype) - c.eager).abs().nan_to_num(0, 0, 0)
+
+    @cached_property
+    def _in_single_precision(self) -> Observation:
+        return in_single_precision(self._experiment)
 
     def _another_winner_explains(self, slot: Slot, c: Comparison, allowed: torch.Tensor) -> bool:
         if slot.kind not in ("gradient", "second"):
