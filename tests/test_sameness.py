@@ -211,7 +211,8 @@ def test_a_trigger_names_a_required_mode_and_the_sign_of_a_zero(sweep):
     def spoil(op, out, args):
         if op is aten.signbit:
             return args[0] < 0
-        return out + 1 if op is aten.scatter_reduce and args[4] == "mean" else out
+        # The mean of ones is right, so some calls in that mode pass.
+        return out + (out - 1).abs() if op is aten.scatter_reduce and args[4] == "mean" else out
 
     triggers = {finding.op: finding.trigger for finding in sweep(spoil, "scatter_reduce", "signbit").findings}
     assert triggers == {

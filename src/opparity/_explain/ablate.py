@@ -56,24 +56,30 @@ def _of_the_plainest_call(lab: Lab, case: Case) -> list[Condition]:
 
     These only describe the smallest case. They have no key and exclude no failure.
     """
-    probes = list(_neighbours(case))[:_MOST_NEIGHBOURS]
+    texts = _passing(lab, _neighbours(case)) or _passing(lab, _other_modes(case, lab.passing))
+    return [Condition(text, "", lambda _: True) for text in texts]
+
+
+def _passing(lab: Lab, neighbours: Iterator[tuple[str, Case]]) -> list[str]:
+    probes = list(neighbours)[:_MOST_NEIGHBOURS]
     outcomes = lab.outcomes([probe for _, probe in probes])
-    texts = dict.fromkeys(text for (text, _), outcome in zip(probes, outcomes, strict=True) if passed(outcome))
-    return [Condition(text, "", lambda _: True) for text in texts or _modes_that_fail(case, lab.passing)]
+    return list(dict.fromkeys(text for (text, _), outcome in zip(probes, outcomes, strict=True) if passed(outcome)))
 
 
-def _modes_that_fail(case: Case, passing: Sequence[Case]) -> Iterator[str]:
+def _other_modes(case: Case, passing: Sequence[Case]) -> Iterator[tuple[str, Case]]:
     """A required mode or dtype has no neighbour that could be guessed, but shrinking may have met one that passes."""
 
-    def modes(one: Case) -> dict[str, object]:
-        named = {f"argument {place + 1} is ": value for place, value in enumerate(one.args)}
-        named |= {f"{name}=": value for name, value in one.kwargs.items()}
-        return {words: value for words, value in named.items() if isinstance(value, str | torch.dtype)}
+    def modes(one: Case) -> dict[int | str, object]:
+        arguments: list[tuple[int | str, object]] = [*enumerate(one.args), *one.kwargs.items()]
+        return {place: value for place, value in arguments if isinstance(value, str | torch.dtype)}
 
-    for words, value in modes(case).items():
-        others = {modes(other).get(words) for other in passing} - {None}
-        if others and value not in others:
-            yield f"{words}{value!r}"
+    for place, value in modes(case).items():
+        for other in sorted({modes(one).get(place) for one in passing} - {None, value}, key=str):
+            if isinstance(place, str):
+                yield f"{place}={value!r}", replace(case, kwargs=case.kwargs | {place: other})
+            else:
+                args = (*case.args[:place], other, *case.args[place + 1 :])
+                yield f"argument {place + 1} is {value!r}", replace(case, args=args)
 
 
 def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
