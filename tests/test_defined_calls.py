@@ -50,6 +50,14 @@ def test_a_chain_of_products_does_not_depend_on_its_grouping(name, factors):
     assert all((tensor.abs() < 1e9).all() for tensors in chains for tensor in tensors)
 
 
+def test_a_fractional_pool_does_not_depend_on_which_axis_gets_which_sample():
+    name = "nn.functional.fractional_max_pool3d"
+    generator = Generator(name, lookup.find(name).generate, Space((torch.float32,)), seed=0)
+    samples = [values_of(generator.case(Key(number, 0)).kwargs["_random_samples"]) for number in range(20)]
+    assert all(torch.equal(each, each.flip(-1)) for each in samples)
+    assert any(each.unique().numel() > 1 for each in samples)
+
+
 def test_multigammaln_stays_above_its_bound():
     for x, dimension in calls("special.multigammaln", (*FLOATS, torch.int64)):
         assert (x.double() > (dimension - 1) / 2).all()
@@ -108,6 +116,12 @@ def test_a_bridged_result_may_differ_where_it_is_open(name, subject):
     if name not in opinfo.variants():
         pytest.skip("this release of PyTorch has removed it")
     assert opparity.check_op(name, subject, dtypes=["float32"], checks=["forward"], cases=20).ok
+
+
+@pytest.mark.skipif(not opinfo.available(), reason="needs the opinfo extra")
+def test_a_copy_of_a_view_need_not_take_strides_that_a_view_rejects():
+    result = opparity.check_op("view_copy", lambda x, size: x.view(size).clone(), dtypes=["float32"], cases=120)
+    assert result.ok, result
 
 
 @pytest.mark.parametrize(

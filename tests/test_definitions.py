@@ -21,6 +21,10 @@ def last_of_ties(x):
     return values.flip(-1), x.size(-1) - 1 - indices.flip(-1)
 
 
+def stretched(x, align_corners=True, antialias=False):
+    return F.interpolate(x, size=(5, 1), mode="bilinear", align_corners=align_corners, antialias=antialias)
+
+
 def documented_elu(x):
     return torch.where(x > 0, x, x.exp() - 1)
 
@@ -53,6 +57,7 @@ def test_the_manuals_formula_may_round_as_it_does(subject, reference, inputs):
         (lambda x, y: x // y + 1, torch.floor_divide, [[7.5], [2.0]]),
         (lambda x: x.nan_to_num(0).quantile(0.5), lambda x: x.nanquantile(0.5), [[NAN, 1.0, 2.0]]),
         (lambda x: x * 0.98, lambda x: F.interpolate(x, scale_factor=1.0, mode="linear"), [[[[0.0, 1.0]]]]),
+        (stretched, lambda x: stretched(x, align_corners=False, antialias=True), [[[[[1.0], [-3.0]]]]]),
         (lambda x: last_of_ties(x)[1] * 0, lambda x: F.max_pool1d(x, 2, return_indices=True)[1], [[[1.0, 2.0]]]),
         (lambda x: last_of_ties(x)[0] + 1, lambda x: F.max_pool1d(x, 2), [[[1.0, 1.0]]]),
     ],
@@ -77,6 +82,7 @@ def test_nothing_more_is_excused(subject, reference, inputs):
         (lambda x: (x.sum(-1, True) + 1) // 2, lambda x: F.avg_pool1d(x, 2), [[[1, 2]]]),
         (lambda x: (x.abs() > 0).sum().float(), lambda x: torch.linalg.vector_norm(x, 0), [[NAN, 1.0]]),
         (lambda x: x * 0.98, lambda x: F.interpolate(x, scale_factor=1.05, mode="linear"), [[[[0.0, 1.0]]]]),
+        (stretched, lambda x: stretched(x, antialias=True), [[[[[1.0], [-3.0]]]]]),
         (lambda x: last_of_ties(x)[1], lambda x: F.max_pool1d(x, 2, return_indices=True)[1], [[[1.0, 1.0]]]),
     ],
 )

@@ -55,7 +55,7 @@ def entry(name: str) -> Op:
         # Equal singular values or eigenvalues would leave more undefined than the readings remove.
         values=not readings,
         extremes=not _excused(infos, "test_compare_cpu"),
-        layouts=not (_excused(infos, "test_noncontiguous_samples") or _rearranges_storage(name)),
+        layouts=not (_excused(infos, "test_noncontiguous_samples") or _depends_on_strides(name)),
         writes=name.endswith("_") and not name.endswith("__"),
     )
     generate = _generator(infos, fn or resolve(name), freedom)
@@ -88,10 +88,13 @@ def _excused(infos: Sequence[Any], test: str) -> bool:
     )
 
 
-def _rearranges_storage(name: str) -> bool:
-    """In-place changes of shape, such as `resize_`, may read the storage and not the elements."""
+def _depends_on_strides(name: str) -> bool:
+    """In-place changes of shape, such as `resize_`, may read the storage and not the elements.
+
+    `view_copy` is documented as `view`, which rejects most strides. Only eager's kernel takes them all.
+    """
     packet = getattr(torch.ops.aten, name.removeprefix("Tensor."), None) if name.endswith("_") else None
-    return torch.Tag.inplace_view in getattr(getattr(packet, "default", None), "tags", ())
+    return name == "view_copy" or torch.Tag.inplace_view in getattr(getattr(packet, "default", None), "tags", ())
 
 
 def _limits(infos: Sequence[Any]) -> dict[str, str]:

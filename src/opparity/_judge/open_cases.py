@@ -191,6 +191,11 @@ _RULES: tuple[tuple[str, Callable[[_Call], bool], str], ...] = (
         _scale_keeps_a_size,
         "where a scale leaves an axis its size, PyTorch's manual resamples it and some of its kernels copy it",
     ),
+    (
+        r"_upsample_.*_aa(_backward)?",
+        lambda call: call.arguments["align_corners"],
+        "with antialiasing, PyTorch's kernel does not align the corners as its manual says",
+    ),
     (".*", _formula_disagrees, "at an infinity, the manual's formula for {} and PyTorch's kernel disagree"),
 )
 """The ATen names, the test of a call, and the reason."""

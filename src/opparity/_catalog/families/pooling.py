@@ -103,9 +103,10 @@ def fractional_max_pool(d: Draw, rank: int) -> Arguments:
     else:
         spatial = lengths(d, [size + 1 for size in sizes], planes)
         output = {"output_size": tuple(d.integer(1, n - size) for n, size in zip(spatial, sizes, strict=True))}
-    shape = (1, *planes, rank)[-3:]
+    # The manual does not say which of a plane's samples goes to which axis, so they are equal.
+    shape = (1, *planes, 1)[-3:]
     steps = torch.arange(math.prod(shape), device="cpu").view(shape) * 7 + d.integer(0, 15)
-    samples = d.constant((steps % 16 + 0.5) / 16, d.dtype)
+    samples = d.constant(((steps % 16 + 0.5) / 16).repeat(1, 1, rank), d.dtype)
     image = d.tensor((*planes, *spatial))
     return call(image, kernel, **output, return_indices=d.maybe(True, False), _random_samples=samples)
 
