@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.experimental import register_sharding
 
 import opparity
 from opparity._core.errors import UsageError
@@ -227,6 +228,23 @@ def test_trouble_on_one_rank_is_a_finding_and_leaves_no_process(trouble, status,
     assert finding.status == status
     assert words in finding.message
     assert children(os.getpid()) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked ranks inherit the rule")
+def test_a_slow_search_for_placements_is_no_hang():
+    @torch.library.custom_op("opparity_tests::pondered", mutates_args=())
+    def pondered(x: torch.Tensor) -> torch.Tensor:
+        return x.neg()
+
+    pondered.register_fake(torch.empty_like)
+    register_sharding(torch.ops.opparity_tests.pondered.default)(lambda x: time.sleep(600))
+
+    def subject(x):
+        return torch.ops.opparity_tests.pondered(x)
+
+    result = sharded(subject, torch.ones(2), checks=["forward"], placements=["Shard(0)"], timeout=3)
+    assert not result.findings
+    assert any("still choosing placements" in note for note in result.notes)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

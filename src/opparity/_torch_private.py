@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -267,3 +268,8 @@ def version_of(tensor: torch.Tensor) -> int:
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Autograd's storage-free tensor of zeros."""
     return tensor._is_zerotensor()
+
+
+def plans_placements(frame: FrameType) -> bool:
+    """Whether this is the part of DTensor that picks a strategy for an operator."""
+    return frame.f_globals.get("__name__") == "torch.distributed.tensor._sharding_prop"

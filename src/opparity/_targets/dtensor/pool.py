@@ -62,7 +62,7 @@ class Pool:
                 self._heirlooms |= {id(awkward[attempt - 1]): awkward[attempt - 1]} if self._fork else {}
             ranks = self._started()
             try:
-                request = _Pickler.dumps((method, args), self._heirlooms)
+                request = _Pickler.dumps((method, args, seconds), self._heirlooms)
             except Exception as error:
                 problem = summary(error, 100)
                 continue

@@ -25,7 +25,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from opparity._targets.dtensor import plans, spmd
+from opparity._targets.dtensor import planning, plans, spmd
 
 _PR_SET_PDEATHSIG = 1
 heirlooms: dict[int, Any] = {}
@@ -131,12 +131,13 @@ def load_file(name: str, path: str) -> Any:
 
 def _answer(rank: Rank, request: bytes) -> bytes:
     try:
-        method, args = pickle.loads(request)
+        method, args, seconds = pickle.loads(request)
     except Exception as error:
         return pickle.dumps(Raised(type(error).__name__, str(error), while_loading=True))
     try:
-        return cloudpickle.dumps(method(rank, *args))
-    except Exception as error:
+        with planning.limited(seconds):
+            return cloudpickle.dumps(method(rank, *args))
+    except (Exception, planning.StillPlanning) as error:
         return pickle.dumps(Raised(type(error).__name__, str(error)))
 
 

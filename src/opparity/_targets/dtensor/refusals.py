@@ -3,6 +3,7 @@
 import re
 
 from opparity._targets.base import Unsupported
+from opparity._targets.dtensor.planning import StillPlanning
 from opparity._targets.dtensor.pool import RankError
 
 _MIXED = "got mixed torch.Tensor and DTensor"
@@ -27,6 +28,8 @@ def as_exception(error: RankError, planned: bool) -> Exception:
     for pattern, reason in _REASONS.items():
         if re.search(pattern, message) and not (planned and pattern == _MIXED):
             return Unsupported(reason.format(op=operators[0] if operators else "an operator", line=line[:100]))
+    if kind == StillPlanning.__name__:
+        return Unsupported("DTensor was still choosing placements near the time limit; a longer timeout may do")
     if kind == "NotImplementedError":
         return Unsupported(line[:120] or "it is not implemented for DTensor")
     where = f"on rank {' and '.join(map(str, error.ranks))}: " if error.ranks else ""
