@@ -230,6 +230,12 @@ def test_trouble_on_one_rank_is_a_finding_and_leaves_no_process(trouble, status,
     assert children(os.getpid()) == before
 
 
+def test_shards_need_not_agree_on_a_storage_offset():
+    result = opparity.check_op("view_chain", target="dtensor:2", dtypes=["float32"], checks=["forward"], cases=12)
+    assert not result.findings
+    assert any("storage offset of its own" in note for note in result.notes)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only forked ranks inherit the rule")
 def test_a_slow_search_for_placements_is_no_hang():
     @torch.library.custom_op("opparity_tests::pondered", mutates_args=())

@@ -193,6 +193,8 @@ def _tensor_split(d: Draw) -> Arguments:
 
 def view_chain(x: torch.Tensor, start: int, step: int, copies: int) -> tuple[torch.Tensor, int | torch.SymInt]:
     """Slice, reshape, transpose and expand. Also how far into the storage the result starts, counted from `x`."""
+    if hasattr(x, "placements"):
+        raise NotImplementedError("each shard has a storage offset of its own")
     rows = x[start::step, 1:]
     view = rows.reshape(rows.shape[0], 1, *rows.shape[1:]).transpose(0, 2)
     view = view.expand(-1, copies, *view.shape[2:])
