@@ -326,6 +326,18 @@ def test_an_element_that_is_excused_does_not_count_against_a_near_miss():
     assert not airy() and not airy(-2.041694e38)
 
 
+def test_an_intermediate_at_the_limit_may_round_past_it():
+    def stepped(weight, gradient):
+        weight = nn.Parameter(weight.clone())
+        weight.grad = gradient.clone()
+        torch.optim.RAdam([weight]).step()
+        return weight.detach()
+
+    inputs = torch.tensor([1.0]).half(), torch.tensor([65504.0]).half()
+    assert stepped(*inputs).isinf()
+    assert not opparity.check(stepped, *inputs, checks=["forward"]).findings
+
+
 def test_an_error_that_only_overflow_explains_says_so():
     def norm(x):
         return torch.linalg.vector_norm(x, dim=-1)

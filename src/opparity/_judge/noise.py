@@ -81,11 +81,15 @@ def rms(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
     return (squares.mean(axes, keepdim=True) if axes else squares).sqrt()
 
 
-def limit(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Overflow to infinity and underflow to zero, without rounding anything in range."""
+def limit(values: torch.Tensor, dtype: torch.dtype, computed: bool = False) -> torch.Tensor:
+    """Overflow to infinity and underflow to zero, without rounding anything in range.
+
+    A `computed` value within a few roundings of the limit may land beyond it.
+    """
     if not inexact(values.dtype):
         return values
     info, size = torch.finfo(dtype), values.abs()
     # float16 keeps its subnormals everywhere. Vector units often flush those of the wider types.
     floor = info.tiny * info.eps if dtype == torch.float16 else info.tiny
-    return torch.where(size > info.max, values * torch.inf, values.masked_fill(size < floor, 0))
+    ceiling = info.max * (1 - 2 * info.eps * computed)
+    return torch.where(size > ceiling, values * torch.inf, values.masked_fill(size < floor, 0))

@@ -38,7 +38,9 @@ class Replay:
             results = self._evaluate(node, inspect(node, arguments) if inspect else arguments)
             for ref, values in zip(node.results, results, strict=True):
                 if ref is not None and 0 not in ref.shape:
-                    self.memory.write(ref, limit(values, self._nominal(ref)) if self._style.limited else values)
+                    computed = not (node.semantics.exact or node.semantics.cast)
+                    stored = limit(values, self._nominal(ref), computed) if self._style.limited else values
+                    self.memory.write(ref, stored)
                 elif ref is not None and values is not None and values.numel() and node.semantics.exact:
                     raise Diverged
             for storage in dead:
