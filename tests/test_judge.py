@@ -327,15 +327,10 @@ def test_an_element_that_is_excused_does_not_count_against_a_near_miss():
 
 
 def test_an_intermediate_at_the_limit_may_round_past_it():
-    def stepped(weight, gradient):
-        weight = nn.Parameter(weight.clone())
-        weight.grad = gradient.clone()
-        torch.optim.RAdam([weight]).step()
-        return weight.detach()
-
-    inputs = torch.tensor([1.0]).half(), torch.tensor([65504.0]).half()
-    assert stepped(*inputs).isinf()
-    assert not opparity.check(stepped, *inputs, checks=["forward"]).findings
+    """This seed gives RAdam a float16 gradient of 65504, which it multiplies by 0.1 and then divides by it."""
+    result = opparity.check_op("optim.RAdam", cases=48, seed=51)
+    assert result.ok, result
+    assert any("an intermediate overflows" in note for note in result.notes)
 
 
 def test_an_error_that_only_overflow_explains_says_so():
