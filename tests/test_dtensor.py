@@ -290,3 +290,16 @@ def test_an_unguarded_script_that_is_killed_takes_its_ranks_along(tmp_path):
 def test_wrong_options_are_named(options, words):
     with pytest.raises(UsageError, match=words):
         sharded(torch.neg, torch.ones(2, 2), **options)
+
+
+def test_a_collective_that_one_call_leaves_behind_is_not_blamed_on_the_next(unconfirmed):
+    def subject(x):
+        if isinstance(x, DTensor) and x.placements[0].is_shard():
+            if dist.get_rank() == 0:
+                dist.all_reduce(torch.ones(1000), async_op=True)
+            raise NotImplementedError("shards are declined")
+        return x.neg()
+
+    result = sharded(subject, torch.ones(4), checks=["forward"])
+    assert not result.findings
+    assert (result.counts["unsupported"], result.counts["pass"]) == (1, 1)

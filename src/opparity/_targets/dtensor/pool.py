@@ -31,6 +31,7 @@ LOADED_FROM_A_FILE = "opparity_subject_"
 _START_SECONDS = 120
 _GRACE_SECONDS = 0.3
 """After one rank has raised, the others either do so at once or are waiting for it in a collective."""
+_MEETING_SECONDS = 2
 _FRESH_RANK = """import sys
 from multiprocessing.connection import Connection
 connection = Connection(int(sys.argv[1]))
@@ -73,6 +74,14 @@ class Pool:
                     raise
                 problem = f"{error.raised.kind}: {error.raised.message[:100]}"
         raise Unsupported(f"it cannot be sent to the ranks ({problem})")
+
+    def settle(self) -> None:
+        """Replace the ranks unless they can all meet. What one call left in flight would otherwise fail the next."""
+        if self._ranks is not None and self._ranks.stop.alive:
+            try:
+                self.ask(rank.Rank.meet, (), _MEETING_SECONDS)
+            except (Died, RankError):
+                self.close()
 
     def close(self) -> None:
         if self._ranks is not None:

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
@@ -102,6 +103,11 @@ class Rank:
         live = [(output, w.to(output.device)) for output, w in pairs if w is not None and output.requires_grad]
         torch.autograd.backward([output for output, _ in live], [weight for _, weight in live])
         return [_sendable(leaf.grad) for leaf in self._leaves]
+
+    def meet(self) -> None:
+        """A barrier also waits for the collectives that its group has begun."""
+        for group in dict.fromkeys([dist.group.WORLD, *self._mesh.get_all_groups()]):
+            dist.barrier(group)
 
 
 def serve(connection: Connection, setup: Setup) -> None:

@@ -97,6 +97,7 @@ class Sharded(Target):
     def _run(self, call: Any, tensors: Sequence[torch.Tensor], where: Sequence[Any]) -> Any:
         everything = [*tensors, *plans.named_state(call.owner).values()]
         request = (call, tensors, where, self._plan, torch.get_rng_state())
+        self._pool.settle()
         reply = self._ask(rank.Rank.forward, request, awkward=(self._plan or call.function, call.function, call))
         reply = spmd.map_leaves(lambda leaf: leaf.to(self.device) if torch.is_tensor(leaf) else leaf, reply)
         if leaves := [tensor for tensor in dict.fromkeys(everything) if tensor.requires_grad]:
