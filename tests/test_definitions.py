@@ -25,6 +25,10 @@ def stretched(x, align_corners=True, antialias=False):
     return F.interpolate(x, size=(5, 1), mode="bilinear", align_corners=align_corners, antialias=antialias)
 
 
+def widened(x, scale):
+    return torch.ops.aten._upsample_bilinear2d_aa(x, (3, 3), False, scales_w=scale)
+
+
 def documented_elu(x):
     return torch.where(x > 0, x, x.exp() - 1)
 
@@ -57,6 +61,7 @@ def test_the_manuals_formula_may_round_as_it_does(subject, reference, inputs):
         (lambda x, y: x // y + 1, torch.floor_divide, [[7.5], [2.0]]),
         (lambda x: x.nan_to_num(0).quantile(0.5), lambda x: x.nanquantile(0.5), [[NAN, 1.0, 2.0]]),
         (lambda x: x * 0.98, lambda x: F.interpolate(x, scale_factor=1.0, mode="linear"), [[[[0.0, 1.0]]]]),
+        (lambda x: x.repeat(1, 1, 3, 3) / 2, lambda x: widened(x, 3.5), [[[[[1.0]]]]]),
         (stretched, lambda x: stretched(x, align_corners=False, antialias=True), [[[[[1.0], [-3.0]]]]]),
         (lambda x: last_of_ties(x)[1] * 0, lambda x: F.max_pool1d(x, 2, return_indices=True)[1], [[[1.0, 2.0]]]),
         (lambda x: last_of_ties(x)[0] + 1, lambda x: F.max_pool1d(x, 2), [[[1.0, 1.0]]]),
@@ -83,6 +88,7 @@ def test_nothing_more_is_excused(subject, reference, inputs):
         (lambda x: (x.abs() > 0).sum().float(), lambda x: torch.linalg.vector_norm(x, 0), [[NAN, 1.0]]),
         (lambda x: x * 0.98, lambda x: F.interpolate(x, scale_factor=1.05, mode="linear"), [[[[0.0, 1.0]]]]),
         (stretched, lambda x: stretched(x, antialias=True), [[[[[1.0], [-3.0]]]]]),
+        (lambda x: x.repeat(1, 1, 3, 3), lambda x: widened(x, 0.9), [[[[[1.0]]]]]),
         (lambda x: last_of_ties(x)[1], lambda x: F.max_pool1d(x, 2, return_indices=True)[1], [[[1.0, 1.0]]]),
     ],
 )

@@ -129,12 +129,20 @@ def _probability_is_clamped(call: _Call) -> bool:
     return bool((probability * (1 - probability) < _LEAST_VARIANCE).any())
 
 
+def _scaled_axes(call: _Call) -> list[tuple[float, int, int]]:
+    """Each scale that is given, with the size of its axis before and after."""
+    given = [p.name for p in private.parameters(call.node.op) if p.name.startswith("scales")]
+    result = next(ref for ref in call.node.results if ref)
+    axes = zip(map(call.arguments.get, given), call.first.shape[2:], result.shape[2:], strict=False)
+    return [(scale, before, after) for scale, before, after in axes if scale is not None]
+
+
 def _scale_keeps_a_size(call: _Call) -> bool:
-    node = call.node
-    scales = [value for name, value in call.arguments.items() if name.startswith("scales")]
-    result = next(ref for ref in node.results if ref)
-    axes = zip(scales, call.first.shape[2:], result.shape[2:], strict=False)
-    return any(scale not in (None, 1) and before == after > 1 for scale, before, after in axes)
+    return any(scale != 1 and before == after > 1 for scale, before, after in _scaled_axes(call))
+
+
+def _scale_contradicts_a_size(call: _Call) -> bool:
+    return any(math.floor(before * scale) != after for scale, before, after in _scaled_axes(call))
 
 
 _RULES: tuple[tuple[str, Callable[[_Call], bool], str], ...] = (
@@ -190,6 +198,11 @@ _RULES: tuple[tuple[str, Callable[[_Call], bool], str], ...] = (
         r"_?upsample_.*\dd(_aa)?",
         _scale_keeps_a_size,
         "where a scale leaves an axis its size, PyTorch's manual resamples it and some of its kernels copy it",
+    ),
+    (
+        r"_?upsample_.*\dd(_aa)?",
+        _scale_contradicts_a_size,
+        "PyTorch does not define resampling by a scale that does not lead to the output's size",
     ),
     (
         r"_upsample_.*_aa(_backward)?",
