@@ -1,5 +1,6 @@
 """Sharded against local, on real gloo ranks."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,12 +16,16 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 import opparity
+from opparity._checks import subject as subjects
+from opparity._checks.reference import Reference, Way
 from opparity._core.errors import UsageError
 from opparity._engine import findings
+from opparity._explain.sharding import first_astray
+from opparity._targets import registry
 from opparity._targets.dtensor.spmd import exact_summand
 
 pytest.importorskip("cloudpickle")
@@ -303,3 +309,33 @@ def test_a_collective_that_one_call_leaves_behind_is_not_blamed_on_the_next(unco
     result = sharded(subject, torch.ones(4), checks=["forward"])
     assert not result.findings
     assert (result.counts["unsupported"], result.counts["pass"]) == (1, 1)
+
+
+@torch.library.custom_op("opparity_tests::squared", mutates_args=())
+def squared(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+
+
+squared.register_fake(torch.empty_like)
+
+
+@register_sharding(torch.ops.opparity_tests.squared.default)
+def as_if_linear(x):
+    return [([Partial()], [Partial()]), ([Replicate()], [Replicate()])]
+
+
+def test_the_call_whose_rule_is_wrong_is_named_and_not_those_that_inherit_its_result():
+    subject = subjects.for_inputs(lambda x: squared(x.neg()).exp().sum(), (torch.rand(4),), {}, None, 0, "subject")
+    target = registry.create("dtensor:2", {}, "cpu")
+    with contextlib.closing(target):
+        found = [
+            first_astray(subject, Reference(subject, replace(subject.case, placement={"x": where}), Way()), target)
+            for where in ("Partial()", "Shard(0)")
+        ]
+    assert found == [("opparity_tests::squared", "squared"), None]
+
+
+@pytest.mark.skipif(torch.__version__ >= (2, 14), reason="torch 2.14 has fixed this fault")
+def test_a_composite_names_the_sharding_rule_that_its_fault_comes_from(unconfirmed):
+    (finding,) = opparity.check_op("F.cross_entropy", target="dtensor:2", cases=12, seed=50).findings
+    assert finding.message.endswith("it comes from aten::nll_loss_forward")

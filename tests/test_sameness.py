@@ -115,6 +115,24 @@ def test_float64_in_single_precision_is_one_cause_and_says_so(sweep):
     assert (finding.op, finding.also) == ("sin", ("atan",))
 
 
+def test_a_formula_that_cancels_in_every_dtype_is_not_put_down_to_single_precision(sweep):
+    def spoil(op, out, args):
+        return (args[0].exp() - 1) if op is aten.expm1 else out
+
+    (finding,) = sweep(spoil, "expm1", dtypes=["float32", "float64"], cases=228).findings
+    assert "float32" not in finding.message
+
+
+def test_an_error_that_speaks_for_itself_is_not_shrunk_into_another(sweep):
+    def spoil(op, out, _):
+        if op is aten.sin:
+            raise RuntimeError("the compiler lost its way" if out.numel() > 4 else "no room for 4")
+        return out
+
+    messages = [finding.message for finding in sweep(spoil, "sin").findings]
+    assert sum("lost its way" in message for message in messages) == 1
+
+
 def test_a_tiny_element_that_is_wholly_wrong_is_not_put_down_to_single_precision(sweep):
     def spoil(op, out, _):
         return (

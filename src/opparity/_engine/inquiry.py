@@ -22,7 +22,7 @@ from opparity._engine.sources import Source
 from opparity._explain import carriers, programs, sameness, traits
 from opparity._explain.causes import Cause, Explainer
 from opparity._explain.conditions import Trigger
-from opparity._explain.culprits import Culprit, culprit_of
+from opparity._explain.culprits import Culprit, can_have_culprit, culprit_of
 from opparity._explain.lab import Budget, Evaluate
 from opparity._store.records import Claim
 from opparity._targets.eager import Eager
@@ -52,6 +52,8 @@ class Inquiry:
 
     def claims(self, sample: Sample, is_reported: Callable[[str], bool]) -> list[Claim]:
         failures = sample.failures()
+        if self._may_share:
+            failures = carriers.in_float32_too(failures, self._evaluator(self.source))
         general = self._general(failures, is_reported)
         taken = {id(member) for cause in general.values() for member in cause.members}
         own = self._own([failure for failure in failures if id(failure) not in taken])
@@ -125,7 +127,7 @@ class Inquiry:
 
     def _culprit(self, source: Source, cause: Cause) -> Culprit | None:
         failure = cause.failure
-        if not (source.is_catalog_op and cause.trigger.explained) or failure.ran.huge or not failure.mismatch.values:
+        if not (source.is_catalog_op and cause.trigger.explained and can_have_culprit(failure)):
             return None
         try:
             return self.lane.call(_culprit_of, source, failure)
@@ -143,6 +145,8 @@ class Inquiry:
             return _hashed(SINGLE_PRECISION)
         if self._may_share and sameness.drops_list_update(failure, traced):
             return _hashed("list update")
+        if self._may_share and failure.ran.placement and (rule := sameness.sharding_key(culprit, traced)):
+            return _hashed(*rule)
         if culprit is not None:
             return _hashed(*sameness.culprit_key(culprit, failure, trigger))
         if programs.is_generated(failure.case) and trigger.key:

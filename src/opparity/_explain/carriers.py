@@ -36,6 +36,25 @@ def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate],
     return {key: dtype_name(dtype) for key, (_, dtype) in found.items() if key not in their_own}
 
 
+def in_float32_too(failures: Sequence[Failure], own: Evaluate) -> list[Failure]:
+    """The same failures, but an error that looks like float32's is replaced by the float32 call's, if that fails too.
+
+    A formula that cancels loses digits in every dtype, and in float64 may happen to keep about seven.
+    """
+    narrow = {
+        index: case
+        for index, failure in enumerate(failures)
+        if failure.mismatch.manner == SINGLE_PRECISION
+        and (case := edits.in_dtype([torch.float64], torch.float32)(failure.case)) not in (None, failure.case)
+    }
+    outcomes = own(list(narrow.values())) if narrow else []
+    instead = {index: outcome.failure for index, outcome in zip(narrow, outcomes, strict=True)}
+    return [
+        other if (other := instead.get(index)) and other.mismatch.kind == failure.mismatch.kind else failure
+        for index, failure in enumerate(failures)
+    ]
+
+
 def avoiding(dtype: torch.dtype | None, evaluate: Evaluate) -> Evaluate:
     """Runs no case of this dtype."""
 

@@ -2,7 +2,7 @@
 
 On a target, a call is the culprit if the reference goes wrong in the same way once it is handed the target's result for
 that call. In plain eager, it is one whose float64 result puts the reference right. Decompositions are followed, since
-compilers and exporters follow them too, and the innermost culprit counts.
+compilers and exporters follow them too, and the innermost culprit counts. Sharded cases have a search of their own.
 """
 
 import cmath
@@ -23,6 +23,7 @@ from opparity._checks.outcome import Failure
 from opparity._checks.portable import scaled_copy
 from opparity._checks.reference import Reference, Way
 from opparity._checks.subject import Subject
+from opparity._core.known import DEATHS
 from opparity._explain import kernels
 from opparity._judge.observation import as_tensor, identical
 from opparity._judge.precision import wide
@@ -58,15 +59,37 @@ class _Call:
 
 
 def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | None:
-    """None if no single call accounts for it, as when the fault lies in a fusion or in a sharding rule."""
-    if failure.mismatch.values is None or failure.random or failure.ran.placement:
+    """None if no single call accounts for it, as when the fault lies in a fusion."""
+    if not can_have_culprit(failure):
         return None
     plain = type(target) is Eager and target.device == "cpu"
     try:
         with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
-            return _search(Reference(subject, failure.ran, Way()), failure, None if plain else target)
+            reference = Reference(subject, failure.ran, Way())
+            if failure.ran.placement:
+                return _on_ranks(subject, reference, target)
+            return _search(reference, failure, None if plain else target)
     except Exception:
         return None
+
+
+def can_have_culprit(failure: Failure) -> bool:
+    if failure.random or failure.ran.huge:
+        return False
+    return failure.mismatch.symptom not in DEATHS if failure.ran.placement else failure.mismatch.values is not None
+
+
+def _on_ranks(subject: Subject, reference: Reference, target: Target) -> Culprit | None:
+    # Only this target needs DTensor, which is slow to import.
+    from opparity._explain import sharding
+
+    if (found := sharding.first_astray(subject, reference, target)) is None:
+        return None
+    staged = reference.experiment()
+    with _Listing((), 1) as listing:
+        staged.run()
+    name, kernel = found
+    return Culprit(kernel, None, "", name if len(listing.calls or listing.views) > 1 else None)
 
 
 def _search(reference: Reference, failure: Failure, target: Target | None) -> Culprit | None:

@@ -56,7 +56,7 @@ def sharding_rules(calls: Sequence[str]) -> list[str]:
         if any(call.startswith(layer) for call in calls):
             return [layer]
     reductions = [word for call in calls if _LOSS.match(call) for word in call.split() if word.startswith("reduction")]
-    return ["loss", *reductions[:1]] if reductions else list(calls)
+    return [f"loss {reductions[0]}"] if reductions else list(calls)
 
 
 def is_idle(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opparity._cases.case import Case
-from opparity._checks.outcome import GENERAL_MANNERS, Failure, Outcome
+from opparity._checks.outcome import Failure, Outcome
 from opparity._core.vocabulary import Status
+from opparity._explain.sameness import general_key
 
 Evaluate = Callable[[Sequence[Case]], list[Outcome]]
 
@@ -66,7 +67,7 @@ class Lab:
         failure, original = outcome.failure if outcome else None, self._original.mismatch
         if failure is None or failure.mismatch.kind != original.kind:
             return None
-        if original.manner in GENERAL_MANNERS and failure.mismatch.manner != original.manner:
+        if general_key(self._original) not in (None, general_key(failure)):
             return None
         # A plain error must not be traded for a marginal one.
         return None if failure.mismatch.small and not original.small else failure

@@ -74,6 +74,12 @@ def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[s
     return kernel, operands or kind, *_conditions(trigger, left_out)
 
 
+def sharding_key(culprit: Culprit | None, calls: Callable[[], tuple[str, ...]]) -> tuple[str, ...] | None:
+    """One cause for each rule, since whether a wrong rule gives an error, a crash or a wrong value is chance."""
+    rules = kernels.sharding_rules([culprit.kernel]) if culprit else calls()
+    return ("sharding rule", *rules) if len(rules) == 1 else None
+
+
 def drops_list_update(failure: Failure, calls: Callable[[], tuple[str, ...]]) -> bool:
     """Whether an input came back as it went in, past `foreach` calls. A converter that loses their writes loses all."""
     mismatch = failure.mismatch

@@ -28,6 +28,7 @@ from torch.distributed.tensor import Placement
 
 from opparity._targets.dtensor import planning, plans, spmd
 
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
 _PR_SET_PDEATHSIG = 1
 heirlooms: dict[int, Any] = {}
 """In a forked rank, objects of the parent's that are sent as their id."""
@@ -103,6 +104,10 @@ class Rank:
         live = [(output, w.to(output.device)) for output, w in pairs if w is not None and output.requires_grad]
         torch.autograd.backward([output for output, _ in live], [weight for _, weight in live])
         return [_sendable(leaf.grad) for leaf in self._leaves]
+
+    def inside(self, context: Context, method: Callable[..., Any], *args: Any) -> Any:
+        with context():
+            return method(self, *args)
 
     def meet(self) -> None:
         """A barrier also waits for the collectives that its group has begun."""

@@ -1,11 +1,12 @@
 """DTensor on a line or a grid of ranks, behind an interface of whole tensors."""
 
+import contextlib
 import functools
 import importlib
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -56,6 +57,7 @@ class Sharded(Target):
             if value is not None and not (type(value) in (int, float) and 0 < value < math.inf):
                 raise UsageError(f"The target option {name} must be a positive number, not {value!r}.")
         self._pool = Pool(self._shape, self._kind, _forks(self.options["start"]))
+        self._context: rank.Context = contextlib.nullcontext
 
     def place(self, chooser: Chooser, case: Case) -> Case:
         if self._asked is None and self._plan is None:
@@ -88,6 +90,15 @@ class Sharded(Target):
     def close(self) -> None:
         self._pool.close()
 
+    @contextlib.contextmanager
+    def ranks_inside(self, context: rank.Context) -> Iterator[None]:
+        """Meanwhile, each rank enters a new `context` for each forward and backward pass."""
+        self._context = context
+        try:
+            yield
+        finally:
+            self._context = contextlib.nullcontext
+
     def _words(self, case: Case) -> list[tuple[str, ...] | None]:
         """Under a plan, the state is the plan's business and inputs without a placement stay plain tensors."""
         otherwise = None if self._plan else (placements.REPLICATE,) * len(self._shape)
@@ -110,7 +121,7 @@ class Sharded(Target):
     def _ask(self, method: Callable[..., Any], args: Sequence[Any], awkward: Sequence[Any] = ()) -> Any:
         seconds = self.options["timeout"] or (self.timeout * _OUR_SHARE if self.timeout else _DEFAULT_SECONDS)
         try:
-            answers = self._pool.ask(method, args, seconds, awkward)
+            answers = self._pool.ask(rank.Rank.inside, (self._context, method, *args), seconds, awkward)
         except RankError as error:
             raise refusals.as_exception(error, planned=self._plan is not None) from None
         _require_agreement(answers)
