@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import opparity
+from opparity._targets import registry
+from opparity._targets.base import Script, Target
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
 NAN, INF = math.nan, math.inf
@@ -208,3 +210,30 @@ def test_the_sign_of_a_singular_determinant_is_nobodys_fault():
     for seed in range(12):
         assert not opparity.check(lambda x: -sign(x), x, reference=sign, checks=["forward"], seed=seed).findings
     assert status(lambda x: -sign(x), sign, torch.eye(3)) == "fail"
+
+
+def test_attention_may_keep_its_scores_in_half_precision_as_its_formula_does(monkeypatch):
+    def verdict(scale, *inputs):
+        class Documented(Target):
+            def prepare(self, batch):
+                return lambda q, k, v: [((q @ k.mT * scale).float().softmax(-1) @ v.float()).to(v.dtype)]
+
+            def script(self, case):
+                return Script("run = fn")
+
+        monkeypatch.setattr(registry, "create", lambda name, options, device: Documented("", {}, device))
+        halves = (each.bfloat16() for each in inputs)
+        return status(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, scale=0.3), None, *halves)
+
+    key = torch.tensor([[[3.0, 6.0, -9.0, -10.0, -9.0], [3.0, -5.0, -2.0, -9.0, -5.0]]])
+    assert verdict(0.3, torch.ones(1, 1, 5), key, torch.tensor([[[-4.5], [3.8]]])) != "fail"
+    ordinary = torch.randn(3, 2, 16, 8, generator=torch.Generator().manual_seed(0))
+    assert (verdict(0.3, *ordinary), verdict(0.32, *ordinary)) == ("pass", "fail")
+
+
+@pytest.mark.parametrize(("value", "blamed"), [(1e30, False), (1e20, True)])
+def test_a_variance_that_one_rounding_could_make_infinite_is_not_blamed(value, blamed):
+    def by_squares(x):
+        return x.square().mean() - x.mean().square()
+
+    assert (status(by_squares, lambda x: x.var(correction=0), [value, value]) == "fail") == blamed

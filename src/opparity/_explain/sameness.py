@@ -35,12 +35,12 @@ def general_key(failure: Failure) -> tuple[str, ...] | None:
     mismatch = failure.mismatch
     if mismatch.manner in GENERAL_MANNERS:
         return (mismatch.manner,)
-    text = re.sub(r"on rank \d+: ", "", mismatch.message.partition("raises ")[2].rpartition(", but")[0])
+    text = mismatch.message.partition("raises ")[2].rpartition(", but")[0]
     # A complaint may be repeated for each axis.
     text = text.partition("; ")[0]
     said = re.sub(r"\d+|'[^']*'|\[.*?\]", "", text)
     if re.search(r"\d|shape|size", text):
-        # A wrong sharding rule raises whatever a kernel says of the wrong shapes.
+        # A wrong sharding rule raises whatever a kernel says of the wrong shapes, often on one rank alone.
         specific = len(said.split()) >= _SPECIFIC_WORDS and not failure.ran.placement
     else:
         specific = len(said.split()) >= _SPECIFIC_WORDS / 2

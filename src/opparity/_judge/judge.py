@@ -204,6 +204,8 @@ class Judge:
         at_pole = c.got.isinf() | audit.poles
         if wrong.any() and inexact(c.dtype) and (at_pole & (allowed > 1 + c.expected.abs() / 2))[wrong].all():
             return Verdict(doubt="rounding may land on a pole or a singular matrix")
+        if wrong.any() and inexact(c.dtype) and (allowed > torch.finfo(c.dtype).max)[wrong].all():
+            return Verdict(doubt="rounding alone may carry the result out of range")
         if not wrong.any():
             return Verdict(doubt="an intermediate overflows or underflows, in eager too")
         if c.eager is not None and not (wrong := wrong & c.eager_within(spread)).any():

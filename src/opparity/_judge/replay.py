@@ -14,6 +14,7 @@ from opparity._judge.invoking import Arguments, Results, invoke, widened
 from opparity._judge.memory import Diverged, Memory
 from opparity._judge.noise import Noise, Style, all_finite, limit, rms
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
+from opparity._judge.scores import Scores
 from opparity._judge.semantics import argument
 from opparity._judge.tape import Node, Ref, Tape
 from opparity._judge.tiling import Tiling
@@ -29,7 +30,7 @@ class Replay:
         self.narrowed = False
         """Whether some operator had no float64 kernel and ran in its own dtype."""
         self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
-        self._noise, self._tiling = Noise(style), Tiling()
+        self._noise, self._tiling, self._scores = Noise(style), Tiling(), Scores()
 
     def run(self, wanted: Sequence[Ref], inspect: Inspect | None = None) -> list[torch.Tensor]:
         """The final values of `wanted`. `inspect` sees each operator's arguments and may replace them."""
@@ -56,6 +57,8 @@ class Replay:
             drawn = iter(node.drawn)
             return self._round_results(node, [ref and next(drawn).to(wide(ref.dtype)) for ref in node.results])
         arguments = self._operands(node, arguments)
+        if style.inside and (half := self._scores.dtype(node)):
+            arguments = arguments | {"self": self._noise.relative(arguments["self"], unit(half))}
         if meaning.unordered and style.gain:
             return self._shuffled(node, arguments)
         if meaning.exact or not (style.gain or style.limited or style.in_order):
