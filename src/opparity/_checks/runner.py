@@ -143,7 +143,8 @@ class Runner:
         kinds: dict[Any, list[list[Pending]]] = defaultdict(list)
         for number, group in enumerate(groups):
             reference = group[0].reference
-            alone = reference.random or group[0].graph_key in self._graphs
+            # Whether a call draws can depend on its values, as rrelu's does.
+            alone = any(member.reference.random for member in group) or group[0].graph_key in self._graphs
             takes_gradient = any(tensor.requires_grad for tensor in reference.case.tensors.values())
             case = reference.case
             kind = takes_gradient, not case.backward, not case.arguments, self._target.group(case)
