@@ -5,7 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import opparity
+from opparity._cases.case import Case, Tensor
+from opparity._cases.values import with_values
 from opparity._checks import two_sample
+from opparity._checks.runner import Runner
+from opparity._core.settings import settings_from
+from opparity._core.vocabulary import Check
+from opparity._engine.bench import Bench
+from opparity._engine.sources import Source
+from opparity._targets.base import Target
 
 
 def honest_dropout(x, p=0.5, training=True):
@@ -152,3 +160,19 @@ def test_the_confirmation_keeps_its_bound(monkeypatch):
     rng = random.Random(0)
     runs = [two_sample.confirm((rng.random() < 0.5, rng.random() < 0.5) for _ in range(240)) for _ in range(1000)]
     assert 0 < sum(run is not None for run in runs) <= 50
+
+
+def test_a_call_that_draws_only_on_some_values_has_the_stream_to_itself():
+    class Batched(Target):
+        def prepare(self, batch):
+            return batch
+
+    def case(size, value, seed):
+        x = with_values(Tensor((size,), torch.float32), torch.full((size,), value))
+        return Case("nn.functional.rrelu", (x,), {"training": True}, seed=seed)
+
+    bench = Bench(settings_from({}))
+    cases = [case(size, value, size + seed) for size in (30, 40) for seed, value in enumerate((1.0, -90.0))]
+    runner = Runner(Batched("", {}, "cpu"), bench.settings)
+    outcomes = runner.evaluate(bench.subject(Source("nn.functional.rrelu")), cases, frozenset({Check.FORWARD}))
+    assert [outcome.status for outcome in outcomes] == ["pass"] * 4

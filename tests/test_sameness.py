@@ -184,6 +184,16 @@ def test_a_fault_met_in_float64_is_not_put_down_to_a_target_that_narrows_it(swee
     assert any("any operator" not in finding.trigger and finding.severity == "wrong" for finding in result.findings)
 
 
+def test_a_spoiled_dtype_is_not_shrunk_into_an_operators_own_fault_in_another(sweep):
+    def spoil(op, out, args):
+        if out.dtype == torch.int64:
+            return out.int().long()
+        return out + (args[0].abs() > 2**31) * out if op is aten.abs else out
+
+    findings = sweep(spoil, "abs", dtypes=["float32", "int64"], cases=456).findings
+    assert {(f.dtype, "any operator would do" in f.trigger) for f in findings} == {("int64", True), ("float32", False)}
+
+
 def test_kernels_that_compare_share_one_finding_for_dropping_nan(sweep):
     def spoil(op, out, _):
         return out.nan_to_num(0, torch.inf, -torch.inf) if op in (aten.relu, aten.amax) else out

@@ -84,9 +84,13 @@ class Inquiry:
         causes = {}
         for key, members in groups.items():
             cause = Cause(members[0], Trigger(otherwise="not looked for"))
-            if not is_reported(_hashed(*key)):
-                cause = self._explainer(self.source).plainest(members)
             dtype = next((dtypes[id(member)] for member in members if id(member) in dtypes), None)
+            if not is_reported(_hashed(*key)):
+                explainer, alike = self._explainer(self.source), members
+                if dtype:
+                    alike = [member for member in members if member.case.dtype == members[0].case.dtype]
+                    explainer = replace(explainer, evaluate=carriers.keeping(alike[0].case.dtype, explainer.evaluate))
+                cause = explainer.plainest(alike)
             trigger = carriers.trigger(cause.trigger, dtype) if dtype else cause.trigger
             causes[_hashed(*key)] = Cause(cause.failure, trigger, members, general=True)
         return causes

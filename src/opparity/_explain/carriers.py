@@ -65,6 +65,16 @@ def avoiding(dtype: torch.dtype | None, evaluate: Evaluate) -> Evaluate:
     return others
 
 
+def keeping(dtype: torch.dtype | None, evaluate: Evaluate) -> Evaluate:
+    """Hides a failure in another dtype, which has another cause. A pass there still tells the trigger something."""
+
+    def same(cases: Sequence[Case]) -> list[Outcome]:
+        pairs = zip(cases, evaluate(cases), strict=True)
+        return [Outcome(None) if outcome.failure and case.dtype != dtype else outcome for case, outcome in pairs]
+
+    return same
+
+
 def _narrowed(failure: Failure, dtype: torch.dtype) -> Case | None:
     """Only for an error that is too large to be that of a narrower float."""
     gross = dtype in _NARROWER and not failure.mismatch.small and failure.mismatch.symptom != "dtype"
