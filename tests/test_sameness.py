@@ -123,6 +123,17 @@ def test_a_formula_that_cancels_in_every_dtype_is_not_put_down_to_single_precisi
     assert "float32" not in finding.message
 
 
+def test_a_long_error_is_one_cause_wherever_it_is_cut_short(sweep):
+    def spoil(op, out, _):
+        if op in (aten.sin, aten.cos):
+            raise RuntimeError(f"node '{'n' * (out.ndim + len(str(op)))}' failed: " + "it cannot be laid out, " * 20)
+        return out
+
+    (finding,) = sweep(spoil, "sin", "cos").findings
+    assert finding.also == ("cos",)
+    assert "intermittent" not in finding.trigger
+
+
 def test_an_error_that_speaks_for_itself_is_not_shrunk_into_another(sweep):
     def spoil(op, out, _):
         if op is aten.sin:

@@ -28,6 +28,8 @@ _NON_FINITE = ("nan", "inf", "special")
 _INCIDENTAL = ("values", "zero", "negative", "ties", "large", "small", "mean", "float", "integer", "complex")
 """Which of these a trigger names depends on where shrinking happened to stop."""
 _SPECIFIC_WORDS = 6
+_COMPARED = 140
+"""A long message is cut short, at a place that depends on the names and figures in it."""
 
 
 def general_key(failure: Failure) -> tuple[str, ...] | None:
@@ -44,7 +46,7 @@ def general_key(failure: Failure) -> tuple[str, ...] | None:
         specific = len(said.split()) >= _SPECIFIC_WORDS and not failure.ran.placement
     else:
         specific = len(said.split()) >= _SPECIFIC_WORDS / 2
-    return ("raises", said) if mismatch.raises and specific else None
+    return ("raises", said[:_COMPARED]) if mismatch.raises and specific else None
 
 
 def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[str, ...]:
