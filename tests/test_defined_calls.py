@@ -142,3 +142,19 @@ def test_a_copy_of_a_view_need_not_take_strides_that_a_view_rejects():
 def test_transforms_that_corrupt_the_heap_are_known_and_no_others(name, shape, layout, keywords, fatal):
     case = Case(name, (Tensor(shape, torch.float32).laid_out(layout),), keywords)
     assert lookup.find(name).fatal(case) is fatal
+
+
+def test_a_reflection_does_not_depend_on_whether_the_cut_comes_first():
+    name = "nn.functional.pad"
+    generator = Generator(name, lookup.find(name).generate, Space((torch.float32,)), seed=0)
+    cases = [generator.case(Key(number, 0)) for number in range(300)]
+    cut = [case for case in cases if case.kwargs.get("mode") == "reflect" and min(case.args[1]) < 0]
+    assert len(cut) > 5
+    for case in cut:
+        x, widths = values_of(case.args[0]), case.args[1]
+        smaller = torch.nn.functional.pad(x, [min(width, 0) for width in widths])
+        torch.testing.assert_close(
+            torch.nn.functional.pad(smaller, [max(width, 0) for width in widths], "reflect"),
+            torch.nn.functional.pad(x, widths, "reflect"),
+            equal_nan=True,
+        )

@@ -98,13 +98,15 @@ def _numpy_pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float 
     return np.pad(x, widths, name, **({"constant_values": value} if mode == "constant" else {}))
 
 
-def _widths(d: Draw, length: int, most: int, wraps: bool) -> tuple[int, int]:
+def _widths(d: Draw, length: int, most: int, mode: Any) -> tuple[int, int]:
     """What is added to each end of an axis. Negative widths cut, and leave at least one element."""
     before = max(min(d.pick(1, 0, 2, 3, -1, 5, -2), most), 1 - length)
     after = max(min(d.pick(0, 1, 2, 3, -1, 4), most), 1 - length - min(before, 0))
     # Wrapping around more than is left after the cut has no meaning: PyTorch returns uninitialised memory.
+    # Reflecting more works only if the cut comes last, and the manual does not say that it does.
     left = length + min(before, 0) + min(after, 0)
-    return (min(before, left), min(after, left)) if wraps else (before, after)
+    most = {"circular": left, "reflect": left - 1}.get(mode, most)
+    return min(before, most), min(after, most)
 
 
 @op("F.pad", numpy=_numpy_pad)
@@ -115,7 +117,7 @@ def pad(d: Draw) -> Arguments:
     spatial = lengths(d, [1] * rank, planes)
     widest = max(int(room(*planes, *spatial, budget=4 * MOST_OUTPUT) ** (1 / rank)) - 1, 1)
     caps = [min({"reflect": length - 1, "circular": length}.get(mode, widest), widest) for length in spatial]
-    ends = [_widths(d, length, cap, mode == "circular") for length, cap in zip(spatial, caps, strict=True)]
+    ends = [_widths(d, length, cap, mode) for length, cap in zip(spatial, caps, strict=True)]
     widths = [width for pair in reversed(ends) for width in pair]
     value = d.maybe(d.scalar(), *[-math.inf] * d.dtype.is_floating_point) if constant else OMIT
     return call(d.tensor((*planes, *spatial)), tuple(widths), mode=mode, value=value)
