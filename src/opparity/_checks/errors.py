@@ -43,6 +43,14 @@ def declined(error: BaseException) -> str | None:
     return None
 
 
+def doubt_about(error: BaseException, reference: Reference) -> str | None:
+    """Why the subject may raise this although the reference does not."""
+    from_a_solver = isinstance(cause_of(error), torch.linalg.LinAlgError)
+    if from_a_solver and not all(values.isfinite().all() for values in reference.values.values()):
+        return "PyTorch's manual lets linear algebra raise on non-finite input"
+    return None
+
+
 def _raiser(error: BaseException) -> tuple[FrameType, int] | None:
     """The frame and line that raised, unless they are PyTorch's or ours."""
     frames = list(traceback.walk_tb(error.__traceback__))
