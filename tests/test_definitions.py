@@ -237,3 +237,14 @@ def test_a_variance_that_one_rounding_could_make_infinite_is_not_blamed(value, b
         return x.square().mean() - x.mean().square()
 
     assert (status(by_squares, lambda x: x.var(correction=0), [value, value]) == "fail") == blamed
+
+
+@pytest.mark.parametrize(
+    ("corner", "error", "expected"),
+    [(INF, torch.linalg.LinAlgError, "inconclusive"), (2.0, torch.linalg.LinAlgError, "fail"), (INF, KeyError, "fail")],
+)
+def test_a_solver_may_refuse_a_matrix_that_is_not_finite(corner, error, expected):
+    def refusing(x):
+        raise error("the algorithm failed to converge")
+
+    assert status(refusing, torch.linalg.inv, [[corner, 0.0], [0.0, 1.0]]) == expected
