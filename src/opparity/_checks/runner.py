@@ -40,6 +40,7 @@ Watch = Callable[[Phase, Sequence[int]], None]
 `fatal` is a subject that may corrupt memory. Nothing that the process does afterwards can be trusted.
 """
 _GRAPHS_KEPT = 8
+_TRIES = 3
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
@@ -157,6 +158,7 @@ class Runner:
         """Each round runs the graph on the next case of every group."""
         outcomes: dict[int, Outcome] = {}
         graph: Graph | None = None
+        errors_met = 0
         for turn in range(max(map(len, groups))):
             members = [group[min(turn, len(group) - 1)] for group in groups]
             due = [member.position not in outcomes for member in members]
@@ -173,10 +175,11 @@ class Runner:
                     for part in _parts(left, error):
                         outcomes |= self._run_batch(part, checks)
                     return outcomes
-                # A graph that cannot be built fails the same way on every draw.
-                affected = left[0] if turn == 0 else members
+                errors_met += 1
+                hopeless = errors_met > turn and (graph is None or _whatever_the_values(error, errors_met))
+                affected = left[0] if hopeless else members
                 outcomes |= {member.position: self._raised(member, error, checks) for member in affected}
-                if turn == 0:
+                if hopeless:
                     break
                 continue
             for index, (member, run) in enumerate(zip(members, runs, strict=True)):
@@ -244,6 +247,11 @@ class Runner:
 
 def _is_fatal(subject: Subject, case: Case) -> bool:
     return subject.op is not None and subject.op.fatal is not None and bool(subject.op.fatal(case))
+
+
+def _whatever_the_values(error: Exception, times: int) -> bool:
+    """Whether a graph that has raised on each draw so far would on the rest. One that is compiled lazily tries anew."""
+    return times >= _TRIES or errors.declined(error) is not None or isinstance(errors.cause_of(error), Died)
 
 
 def _parts(groups: list[list[Pending]], error: Exception) -> list[list[list[Pending]]]:
