@@ -248,3 +248,24 @@ def test_a_solver_may_refuse_a_matrix_that_is_not_finite(corner, error, expected
         raise error("the algorithm failed to converge")
 
     assert status(refusing, torch.linalg.inv, [[corner, 0.0], [0.0, 1.0]]) == expected
+
+
+@pytest.mark.parametrize("leading", [(1, 1), ()], ids=["fused", "unfused"])
+@pytest.mark.parametrize(
+    ("fill", "scale", "expected"), [(-INF, 0.5, "inconclusive"), (-1e9, 0.5, "fail"), (-INF, 0.6, "fail")]
+)
+def test_a_wholly_masked_row_may_be_nan_and_excuses_nothing_else(leading, fill, scale, expected):
+    def documented(q, k, v, mask):
+        return (q @ k.mT * scale).masked_fill(~mask, fill).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, *leading, 4, 4, generator=torch.Generator().manual_seed(0))
+    mask = torch.ones(4, 4, dtype=torch.bool).tril(-1)
+    assert status(documented, F.scaled_dot_product_attention, q, k, v, mask) == expected
+
+
+@pytest.mark.parametrize(("floor", "x", "expected"), [(1.18e-38, 1e-19, "inconclusive"), (1e-30, 1e-16, "fail")])
+def test_a_subnormal_intermediate_may_be_flushed(floor, x, expected):
+    def flushing(x):
+        return F.threshold(x.square(), floor, 0).sqrt()
+
+    assert status(flushing, lambda x: x.square().sqrt(), [x, 1e-20]) == expected

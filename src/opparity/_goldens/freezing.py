@@ -38,7 +38,7 @@ def example(trial: Trial, writer: Writer) -> schema.Example:
             for slot, spec in reference.cotangents.specs.items()
         ],
         doubts=schema.Doubts(
-            doubt=audit.doubt,
+            doubt=audit.any_doubt,
             weakness=oracle.weakness and schema.printable(oracle.weakness),
             ties=bool(audit.ties),
             window_ties=audit.window_ties,

@@ -130,7 +130,7 @@ class _StoredJudge(Judge):
             accumulates=doubts.accumulates,
             normalises=doubts.normalises,
             reads_numbers=False,
-            audit=SimpleNamespace(**asdict(doubts), dividend_roundings={}),
+            audit=SimpleNamespace(**asdict(doubts), dividend_roundings={}, empty_rows=False, subnormals=False),
         )
         return cast(Oracle, oracle)
 

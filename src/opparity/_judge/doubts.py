@@ -9,10 +9,14 @@ import torch
 from opparity._cases.case import leaves
 from opparity._judge.definitions import is_in_the_manual
 from opparity._judge.invoking import Arguments, invoke
+from opparity._judge.noise import is_flushable
 from opparity._judge.observation import Slot
 from opparity._judge.open_cases import open_question, picks_among_ties
 from opparity._judge.precision import accumulator, inexact, unit
 from opparity._judge.tape import Node, Ref
+
+EMPTY_ROW = "for a row that is wholly masked, the manual's formula for attention gives NaN and PyTorch's kernel 0"
+FLUSHED = "an intermediate of the reference is subnormal, and may be flushed to zero"
 
 
 class Audit:
@@ -42,6 +46,16 @@ class Audit:
         """The same for each element, where an output is a remainder as it stands."""
         self.squares_out_of_range = False
         """Whether a fused operator would leave the range by squaring its arguments, or by adding in their own dtype."""
+        self.empty_rows = False
+        """Whether an attention masks every key of some query."""
+        self.subnormals = False
+        """Whether one operator hands another a subnormal number."""
+        self._computed: set[int] = set()
+
+    @property
+    def any_doubt(self) -> str | None:
+        """With those that excuse only some elements, for a reader who cannot tell which."""
+        return self.doubt or (EMPTY_ROW if self.empty_rows else FLUSHED if self.subnormals else None)
 
     def __call__(self, node: Node, arguments: Arguments) -> Arguments:
         meaning = node.semantics
@@ -51,6 +65,8 @@ class Audit:
         self.window_ties |= picks_among_ties(node, arguments)
         self.only_selects &= meaning.exact or node.backward
         self._dividing(node, arguments)
+        self.empty_rows |= _masks_a_whole_row(node, arguments)
+        self.subnormals = self.subnormals or self._takes_a_subnormal(node, arguments)
         self.transforms |= meaning.name.startswith("_fft_")
         self.poles |= (meaning.dense and "fft" not in meaning.name) or "gamma" in meaning.name
         if meaning.unordered or meaning.selects:
@@ -60,6 +76,13 @@ class Audit:
         if meaning.fused and node.drawn is None:
             self._accumulating(node, arguments)
         return arguments
+
+    def _takes_a_subnormal(self, node: Node, arguments: Arguments) -> bool:
+        operands = zip(leaves(node.arguments, Ref), leaves(arguments, torch.Tensor), strict=True)
+        found = any(ref.storage in self._computed and is_flushable(values, ref.dtype) for ref, values in operands)
+        if not node.semantics.exact:
+            self._computed |= {ref.storage for ref in node.results if ref}
+        return found
 
     def _dividing(self, node: Node, arguments: Arguments) -> None:
         result = node.results[0] if node.semantics.name in ("remainder", "fmod") and is_in_the_manual(node) else None
@@ -103,6 +126,15 @@ class Audit:
             power = abs(order) if isinstance(order, int | float) and 2 < abs(order) < math.inf else 2
             out_of_range = ((s**power * meaning.depth > info.max) | ((s > 0) & (s**power < info.tiny)) for s in sizes)
             self.squares_out_of_range |= any(mask.any() for mask in out_of_range)
+
+
+def _masks_a_whole_row(node: Node, arguments: Arguments) -> bool:
+    if node.semantics.name == "_safe_softmax":
+        return bool(arguments["self"].isneginf().all(arguments["dim"]).any())
+    mask = arguments.get("attn_mask", arguments.get("attn_bias")) if "attention" in node.semantics.name else None
+    if not isinstance(mask, torch.Tensor):
+        return False
+    return bool((~mask if mask.dtype == torch.bool else mask.isneginf()).all(-1).any())
 
 
 def _has_ties(operands: list[Any], elementwise: bool) -> bool:

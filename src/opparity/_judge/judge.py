@@ -18,6 +18,7 @@ from opparity._judge.comparison import (
     resolution_of,
     slack_of,
 )
+from opparity._judge.doubts import EMPTY_ROW, FLUSHED
 from opparity._judge.envelope import Envelope
 from opparity._judge.noise import rms
 from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
@@ -192,8 +193,12 @@ class Judge:
             return Verdict(doubt=doubt)
         if audit.window_ties and self._another_winner_explains(slot, c, allowed):
             return Verdict(doubt="PyTorch does not define which of a window's tied elements is picked")
+        if audit.empty_rows and not (wrong := wrong & ~c.got.isnan()).any():
+            return Verdict(doubt=EMPTY_ROW)
         if envelope.diverged:
             return Verdict(doubt="rounding decides the course of the computation")
+        if audit.subnormals and (envelope.range_error[slot] > c.slack)[wrong].all():
+            return Verdict(doubt=FLUSHED)
         # Where the result itself is close to overflow, any other order of the same steps may cross the line.
         near_limit = inexact(c.dtype) and bool((c.expected.abs() > torch.finfo(c.dtype).max / 64)[wrong].all())
         if c.eager is None or near_limit or c.eager_exceeds(spread):

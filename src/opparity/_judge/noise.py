@@ -93,3 +93,11 @@ def limit(values: torch.Tensor, dtype: torch.dtype, computed: bool = False) -> t
     floor = info.tiny * info.eps if dtype == torch.float16 else info.tiny
     ceiling = info.max * (1 - 2 * info.eps * computed)
     return torch.where(size > ceiling, values * torch.inf, values.masked_fill(size < floor, 0))
+
+
+def is_flushable(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether `limit` would make a zero of some value that the dtype can hold."""
+    if not inexact(dtype) or dtype == torch.float16:
+        return False
+    info, size = torch.finfo(dtype), values.abs()
+    return bool(((size < info.tiny) & (size >= info.tiny * info.eps)).any())
