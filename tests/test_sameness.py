@@ -71,6 +71,24 @@ def test_an_alias_shares_the_finding_of_its_kernel(sweep):
     assert [finding.op for event in events for finding in getattr(event, "shared", ())] == ["acos"]
 
 
+@pytest.mark.parametrize("name", ["matrix_power", "linalg.matrix_power"])
+def test_a_fault_of_every_dtype_is_shown_in_float32_although_the_dtype_changes_the_calls_options(sweep, name):
+    def spoil(op, out, _):
+        return out + 1 if op is aten.eye else out
+
+    (finding,) = sweep(spoil, name, dtypes=["float32", "bfloat16", "float16"], cases=200).findings
+    assert "float32" in finding.call
+
+
+def test_a_trigger_names_a_modules_keyword_beside_the_values_that_show_it(sweep):
+    def forgets_delta(op, out, args):
+        return op(*args[:3]) if op is aten.huber_loss else out
+
+    findings = sweep(forgets_delta, "nn.HuberLoss", cases=400).findings
+    assert findings
+    assert all("delta=" in finding.trigger for finding in findings)
+
+
 def test_two_kernels_with_the_same_fault_stay_apart(sweep):
     result = sweep(lambda op, out, _: out + 0.5 if op in (aten.sin, aten.cos) else out, "sin", "cos")
     assert grouped(result) == [("sin",), ("cos",)]

@@ -86,9 +86,6 @@ def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
     if case.program is not None:
         return
     if made := case.construction:
-        for name, value in made.kwargs.items():
-            rest = {key: other for key, other in made.kwargs.items() if key != name}
-            yield f"{name}={value!r}", replace(case, construction=replace(made, kwargs=rest))
         mode = "training" if made.training else "eval"
         yield f"in {mode} mode", replace(case, construction=replace(made, training=not made.training))
     for position, value in enumerate(case.args):
@@ -117,7 +114,7 @@ def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
                 _filled,
                 Condition(f"{name} is empty", "empty", lambda c: any(t.numel == 0 for t in c.tensors.values())),
             )
-    for name, value in case.kwargs.items():
+    for name, value in _keywords(case).items():
         text = f"{name} is given" if leaves(value, Tensor) else f"{name}={value!r}"
         yield edits.without_keyword(name), Condition(text, f"keyword {name}", _has_keyword(name, value))
     for name, where in case.placement.items():
@@ -246,4 +243,9 @@ def _strided(name: str) -> Callable[[Case], bool]:
 
 def _has_keyword(name: str, value: object) -> Callable[[Case], bool]:
     discrete = isinstance(value, bool | str)
-    return lambda case: name in case.kwargs and (not discrete or case.kwargs[name] == value)
+    return lambda case: name in (given := _keywords(case)) and (not discrete or given[name] == value)
+
+
+def _keywords(case: Case) -> dict[str, object]:
+    """Those of the call, after those that a module was made with."""
+    return (case.construction.kwargs if case.construction else {}) | case.kwargs

@@ -26,7 +26,17 @@ def contiguous(name: str) -> Edit:
 
 
 def without_keyword(name: str) -> Edit:
-    return lambda case: replace(case, kwargs={key: value for key, value in case.kwargs.items() if key != name})
+    """Of the call, or else of the module's constructor."""
+
+    def rest(kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in kwargs.items() if key != name}
+
+    def edit(case: Case) -> Case:
+        if name in case.kwargs or (made := case.construction) is None:
+            return replace(case, kwargs=rest(case.kwargs))
+        return replace(case, construction=replace(made, kwargs=rest(made.kwargs)))
+
+    return edit
 
 
 def replicated(name: str) -> Edit:

@@ -112,7 +112,15 @@ class Shrinker:
         changes += [edits.without_gradient(name) for name in case.arguments]
         changes += [edits.without_keyword(name) for name in case.kwargs] * (self._replay is not None)
         changes += programs.simplifications(case)
-        self._apply_all([_proposal(change) for change in changes])
+        self._apply_all([_proposal(change) for change in (*changes, self._in_the_first_dtype)])
+
+    def _in_the_first_dtype(self, case: Case) -> Case | None:
+        """A replay in another dtype forgets each decision whose options depend on the dtype. Converting keeps them."""
+        choices, old = dict(case.choices), case.dtype
+        if not (self._replay and choices.get("dtype") and old and old.is_floating_point and case.invalid is None):
+            return None
+        first = self._replay(choices | {"dtype": 0}).dtype
+        return edits.in_dtype([old], first)(case) if first and first.is_floating_point else None
 
     def _smaller_shapes(self) -> None:
         """Axes of one length usually have to stay equal, so they shrink together before they shrink apart."""
