@@ -269,3 +269,13 @@ def test_a_subnormal_intermediate_may_be_flushed(floor, x, expected):
         return F.threshold(x.square(), floor, 0).sqrt()
 
     assert status(flushing, lambda x: x.square().sqrt(), [x, 1e-20]) == expected
+
+
+def test_cubic_weights_may_round_in_half_precision_in_eagers_gradient_of_an_image():
+    def sampled(image, grid):
+        return F.grid_sample(image, grid, mode="bicubic")
+
+    image = torch.ones(1, 3, 4, 132, dtype=torch.bfloat16, requires_grad=True)
+    grid = torch.tensor([[[[-0.902, 1.734]]]], dtype=torch.bfloat16)
+    for seed in range(6):
+        assert not opparity.check(sampled, image, grid, checks=["gradient"], seed=seed).findings

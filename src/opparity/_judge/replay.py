@@ -21,6 +21,7 @@ from opparity._judge.tiling import Tiling
 
 Inspect = Callable[[Node, Arguments], Arguments]
 _HALF_SUBNORMAL = 2.0**-25
+_BICUBIC = 2
 
 
 class Replay:
@@ -82,13 +83,19 @@ class Replay:
     def _with_cancellation(self, node: Node, arguments: Arguments, results: Results) -> Results:
         """The gradient of a grid is a difference of the sampled values, and any other of the incoming gradient."""
         incoming, *others = leaves(arguments, torch.Tensor)
-        sampled = "grid" in arguments
-        size = math.prod(rms(t, tuple(range(t.ndim))).sum().item() for t in (incoming, *others[:sampled]))
-        # Cubic weights have slopes of up to 4, and a grid's coordinates span the whole axis.
-        size *= 4 * max(others[0].shape[2:]) if sampled else 1
-        amount = size * math.sqrt(node.semantics.depth) * unit(self._inner(node))
+
+        def size_of(values: torch.Tensor) -> float:
+            return rms(values, tuple(range(values.ndim))).sum().item()
+
+        sizes = {0: size_of(incoming)}
+        if "grid" in arguments:
+            # Cubic weights have slopes of up to 4, and a grid's coordinates span the whole axis.
+            of_grid = {1: sizes[0] * size_of(others[0]) * 4 * max(others[0].shape[2:])}
+            # Their terms cancel, which those of linear weights do not.
+            sizes = sizes | of_grid if arguments.get("interpolation_mode") == _BICUBIC else of_grid
+        rounding = math.sqrt(node.semantics.depth) * unit(self._inner(node))
         return [
-            self._noise.absolute(values, amount) if place == sampled and values is not None else values
+            self._noise.absolute(values, sizes[place] * rounding) if place in sizes and values is not None else values
             for place, values in enumerate(results)
         ]
 
