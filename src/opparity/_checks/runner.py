@@ -55,8 +55,8 @@ class Pending:
 
     @property
     def graph_key(self) -> tuple[Any, ...]:
-        case = self.reference.case
-        return self.subject.function, case.signature, tuple(tensor.values for tensor in case.state.values())
+        case, op = self.reference.case, self.subject.op
+        return self.subject.function, op and op.through, case.signature, tuple(t.values for t in case.state.values())
 
 
 class Runner:
@@ -179,6 +179,9 @@ class Runner:
                 hopeless = errors_met > turn and (graph is None or _whatever_the_values(error, errors_met))
                 affected = left[0] if hopeless else members
                 outcomes |= {member.position: self._raised(member, error, checks) for member in affected}
+                outcomes |= self._bare_passes(
+                    [m for m in affected if outcomes[m.position].status is Status.FAIL], checks
+                )
                 if hopeless:
                     break
                 continue
@@ -189,6 +192,18 @@ class Runner:
                         functools.partial(self._assess, graph, members, index, run, checks)
                     )
         return outcomes
+
+    def _bare_passes(self, raising: Sequence[Pending], checks: frozenset[Check]) -> dict[int, Outcome]:
+        """The calls that read an operator's result run on the target too. Their errors are not the operator's."""
+        group = []
+        for member in raising:
+            if (op := member.subject.op) is not None and op.through is not None:
+                bare = replace(member.subject, op=replace(op, through=None))
+                started = _or_error(functools.partial(self._start, bare, member.asked, member.position, checks))
+                if isinstance(started, Pending) and _returns_tensors(started.reference):
+                    group.append(started)
+        outcomes = self._run_batch([group], checks) if group else {}
+        return {position: outcome for position, outcome in outcomes.items() if outcome.status is Status.PASS}
 
     def _graph(self, members: Sequence[Pending]) -> Graph:
         """Single graphs are kept for a while, since shrinking tries many values on one signature."""
@@ -247,6 +262,11 @@ class Runner:
 
 def _is_fatal(subject: Subject, case: Case) -> bool:
     return subject.op is not None and subject.op.fatal is not None and bool(subject.op.fatal(case))
+
+
+def _returns_tensors(reference: Reference) -> bool:
+    """An optimiser's constructor does not, and does none of the work."""
+    return any(as_tensor(value) is not None for value in reference.eager.of_kind("output").values())
 
 
 def _whatever_the_values(error: Exception, times: int) -> bool:
