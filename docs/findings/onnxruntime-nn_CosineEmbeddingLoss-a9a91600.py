@@ -1,0 +1,43 @@
+# nn.CosineEmbeddingLoss on onnxruntime (cpu, torch 2.13.0+cpu)
+# result: got nan, expected 1, allowed error 2.9e-06; it comes from aten::add
+# only when: float32 or float64, y has a zero
+import torch
+import os
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+
+subject = torch.nn.CosineEmbeddingLoss().train(True)
+
+
+def fn(x, y, z):
+    return subject(x, y, z)
+
+
+x = torch.tensor([[1.0]])
+y = torch.tensor([[-0.0]])
+z = torch.tensor([1.0])
+inputs = (x, y, z)
+
+
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return [fn(*tensors)]
+
+
+def run(*tensors):
+    return list(execute(tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)))[0]
+
+
+model = Model()
+program = torch.export.export(model, tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs))
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+converted = torch.onnx.export(program, opset_version=20, verbose=False)
+open_session = lambda proto: onnxruntime.InferenceSession(proto, options, ['CPUExecutionProvider'])
+converted.initialize_inference_session(open_session)
+execute = lambda tensors: converted(*tensors)
+result = run(x, y, z)
+got = torch.as_tensor(result).item()
+expected = 1.0  # in float64; eager gives 1
+assert abs(got - expected) <= 2.93e-06, f"got {got}, expected {expected}"
