@@ -11,6 +11,7 @@ from opparity._catalog import lookup
 from opparity._checks import errors, subject
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
+COMPLEX_GRADIENTS = {"dtypes": [torch.complex64], "checks": ["gradient"], "cases": 120}
 
 
 def randn(*shape, seed=0):
@@ -74,6 +75,34 @@ def test_finite_differences_find_one_bad_element_among_many():
         return grad * x.cos() * (x != x.max())
 
     assert opparity.check(with_backward(torch.sin, backward), randn(2000) / 4, checks=["gradient"]).status == "fail"
+
+
+def silu_with_gradient_times(scale):
+    """PyTorch's own `silu_` takes a complex gradient with the real formula."""
+
+    def silu(x, inplace=False):
+        y = x.clone() * torch.sigmoid(x)
+        if y.requires_grad:
+            y.register_hook(lambda grad: grad * scale)
+        return x.copy_(y) if inplace else y
+
+    return silu
+
+
+def test_a_right_gradient_is_not_blamed_where_pytorchs_is_wrong():
+    result = opparity.check_op(F.silu, silu_with_gradient_times(1), **COMPLEX_GRADIENTS)
+    assert not result.findings
+    assert any("finite differences side with the subject" in note for note in result.notes)
+
+
+def test_a_wrong_gradient_fails_where_pytorchs_is_wrong_too():
+    assert opparity.check_op(F.silu, silu_with_gradient_times(1.5), **COMPLEX_GRADIENTS).status == "fail"
+
+
+def test_a_users_reference_need_not_be_the_derivative():
+    straight_through = with_backward(torch.sin, lambda ctx, g, x: g)
+    result = opparity.check_op("sin", reference=straight_through, dtypes=[torch.float32], checks=["gradient"], cases=20)
+    assert result.status == "fail"
 
 
 def stops_gradient(x):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 
@@ -39,6 +40,8 @@ class Trial:
     doubts: dict[Check, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     resolution: tuple[str, float] | None = None
+    live_reference: ClassVar[bool] = True
+    """The reference can be run on other values, which a stored one cannot."""
 
     @property
     def case(self) -> Case:

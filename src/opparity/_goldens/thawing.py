@@ -165,6 +165,8 @@ class _StoredJudge(Judge):
 
 @dataclass
 class StoredTrial(Trial):
+    live_reference = False
+
     @cached_property
     def judge(self) -> Judge:
         return _StoredJudge(self)
