@@ -1,5 +1,7 @@
 """The gradient, layout, mutation and errors checks."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -103,6 +105,29 @@ def test_a_users_reference_need_not_be_the_derivative():
     straight_through = with_backward(torch.sin, lambda ctx, g, x: g)
     result = opparity.check_op("sin", reference=straight_through, dtypes=[torch.float32], checks=["gradient"], cases=20)
     assert result.status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("later", "blamed"),
+    [(lambda y: y + 100, False), (lambda y: y.nextafter(torch.zeros_like(y)), True)],
+    ids=["wrong when rerun", "rounds otherwise when rerun"],
+)
+def test_a_subject_is_not_held_to_an_eager_run_that_was_right_by_luck(scratch_catalog, later, blamed):
+    used = set()
+
+    def kernel(x):
+        used.add(x.numpy().tobytes())
+        return 100 - x
+
+    @torch.library.custom_op("opparity_tests::reads_stale_memory", mutates_args=())
+    def reads_stale_memory(x: torch.Tensor) -> torch.Tensor:
+        return later(-x) if x.dtype == torch.float32 and x.numpy().tobytes() in used else -x
+
+    entries = lookup.native()
+    entries["neg"] = replace(entries["neg"], fn=reads_stale_memory)
+    result = opparity.check_op("neg", kernel, dtypes=[torch.float32], checks=["forward"], cases=20)
+    assert bool(result.findings) == blamed
+    assert any("when it is run again" in note for note in result.notes) != blamed
 
 
 def stops_gradient(x):

@@ -16,12 +16,15 @@ from opparity._checks.runs import Run
 from opparity._checks.subject import Subject
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check
+from opparity._judge.comparison import Deviation
 from opparity._judge.judge import SWAMPED, Judge
 from opparity._judge.observation import Observation, Slot, as_tensor, identical
 from opparity._judge.precision import Grants, inexact, unit
 from opparity._targets.base import Target
 
 _OTHER_DRAWS = "the subject draws other random numbers than the reference"
+_EAGER_BY_LUCK = "eager is wrong at the same element when it is run again, so the subject may only share its fault"
+_EAGER_RERUNS = 4
 
 
 @dataclass
@@ -80,6 +83,8 @@ class Trial:
             verdict = self.judge.compare(slot, tensor, self.case.measure and slot.kind == "output")
             if verdict.deviation is not None and self._draws_differ:
                 doubts.append(_OTHER_DRAWS)
+            elif verdict.deviation is not None and self._eager_was_lucky(slot, verdict.deviation):
+                doubts.append(_EAGER_BY_LUCK)
             elif verdict.deviation is not None:
                 return value_mismatch(check, slot, verdict.deviation)
             elif verdict.doubt:
@@ -101,6 +106,20 @@ class Trial:
         """How most cases end, without the cost of a judge."""
         eager = None if self.plain_eager or self.case.measure else as_tensor(self.eager.seen.get(slot))
         return eager is not None and identical(tensor, eager)
+
+    def _eager_was_lucky(self, slot: Slot, deviation: Deviation) -> bool:
+        """A kernel of PyTorch's that reads stale memory can be right in the one run that the subject is held to."""
+        first = as_tensor(self.eager.seen.get(slot))
+        if first is None or self.plain_eager or not (self.live_reference and self.subject.torch_reference):
+            return False
+        # All are kept, so that each run is handed other memory.
+        reruns = [as_tensor(self.reference.run(self.case.seed).seen.get(slot)) for _ in range(_EAGER_RERUNS)]
+        elements = (value[deviation.index] for value in reruns if value is not None and value.shape == first.shape)
+        return any(
+            not identical(element, first[deviation.index])
+            and not abs(element.item() - deviation.expected) <= deviation.allowed
+            for element in elements
+        )
 
     def _nominal(self, slot: Slot, tensor: torch.Tensor) -> torch.dtype | None:
         return tensor.dtype if isinstance(self.got.seen[slot], torch.Tensor) else self.case.dtype
