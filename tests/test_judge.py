@@ -385,3 +385,14 @@ def test_a_float_argument_that_is_no_operand_leaves_integers_exact():
     assert opparity.check(lambda x: torch.nan_to_num(x, 0.5, out=torch.empty_like(x)), x, checks=["forward"]).ok
     wrong = opparity.check(lambda x: x - 1, x, reference=lambda x: x.nan_to_num(0.5), checks=["forward"])
     assert wrong.status == "fail" and not any("weaker" in note for note in wrong.notes)
+
+
+@pytest.mark.parametrize("op", [torch.sum, torch.nansum, torch.cumsum])
+def test_a_reduction_may_round_the_integers_that_it_converts(op):
+    x = torch.tensor([[2**62 + 2**37], [3 * 10**15 - 2**62]]).repeat(1, 40)
+
+    def reduce(x):
+        return op(x, 0, dtype=torch.float32)
+
+    assert forward(reduce, None, x).status == "pass"
+    assert forward(lambda x: reduce(x) + 1e14, reduce, x).status == "fail"

@@ -39,12 +39,15 @@ def _is_contiguous(ref: Ref) -> bool:
     return torch.empty_strided(ref.shape, ref.strides, device="meta").is_contiguous()
 
 
+def takes_dtype(node: Node) -> bool:
+    return any(parameter.name == "dtype" for parameter in private.parameters(node.op))
+
+
 def widened(node: Node, arguments: Arguments) -> Arguments:
     arguments = substitute(arguments, torch.dtype, wide)
     result = next((ref for ref in node.results if ref), None)
-    takes_dtype = any(parameter.name == "dtype" for parameter in private.parameters(node.op))
     if result and inexact(result.dtype):
-        if takes_dtype and not any(inexact(ref.dtype) for ref in leaves(node.arguments, Ref)):
+        if takes_dtype(node) and not any(inexact(ref.dtype) for ref in leaves(node.arguments, Ref)):
             arguments["dtype"] = wide(result.dtype)
         if node.semantics.name == "nan_to_num":
             info = torch.finfo(result.dtype)

@@ -10,7 +10,7 @@ import torch
 
 from opparity._cases.case import leaves, substitute
 from opparity._judge.expansions import expansions
-from opparity._judge.invoking import Arguments, Results, invoke, widened
+from opparity._judge.invoking import Arguments, Results, invoke, takes_dtype, widened
 from opparity._judge.memory import Diverged, Memory
 from opparity._judge.noise import Noise, Style, all_finite, limit, rms
 from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
@@ -148,6 +148,9 @@ class Replay:
         amount = math.hypot(max(rounding, granted), adding)
 
         def jitter(name: str, values: torch.Tensor) -> torch.Tensor:
+            if name == "self" and not inexact(values.dtype) and values.dtype != torch.bool and takes_dtype(node):
+                # A reduction converts its input to the result's dtype first, and integers can lose digits there.
+                values = values.double()
             if self._style.limited:
                 values = limit(values, accumulator(dtype))
             if meaning.recurrence:
