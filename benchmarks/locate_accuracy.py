@@ -18,11 +18,11 @@ WIDTHS = (12, 16, 20, 24, 28, 32)
 
 
 def planted():
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "devices"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers" / "devices"))
     import faulty_backend
 
     # Only this process knows what is planted, so a repro could not fail by itself.
-    from opparity._engine import findings
+    from opparity._pipeline import findings
 
     findings.confirm = lambda *_: "it was not run"
     kinds, chance = ("gelu", "epsilon", "backward", "fusion"), random.Random(0)

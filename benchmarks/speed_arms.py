@@ -19,9 +19,9 @@ from opparity._catalog import lookup
 from opparity._checks import subject
 from opparity._checks.reference import Rejected, run_reference
 from opparity._core.settings import settings_from
-from opparity._engine import plan
-from opparity._engine.bench import Bench, Request
-from opparity._engine.sources import Source
+from opparity._pipeline import plan
+from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline.sources import Source
 
 SMALL = 256
 """Elements in all of a case's tensors. OpInfo's median sample has 24."""
@@ -47,7 +47,7 @@ def judged(bench, requests):
 
 def batched(target, *names):
     """Generating, running and judging. Like the baseline, it does not explain what fails."""
-    bench = Bench(settings_from({"target": target}, checks=["forward"]))
+    bench = RunContext(settings_from({"target": target}, checks=["forward"]))
     warm_up = next(planned(bench, Source(_WARM_UP)))
     bench.evaluate(dataclasses.replace(warm_up, items=warm_up.items[:1]))
     with _timed(target) as report:
@@ -57,7 +57,7 @@ def batched(target, *names):
 
 def singly(target, every, *names):
     """One compilation or export for a case, then `assert_close`. `again` is the same once more, with warm caches."""
-    bench = Bench(settings_from({"target": target}, checks=["forward"]))
+    bench = RunContext(settings_from({"target": target}, checks=["forward"]))
     _one(target, *next(_calls(bench, [_WARM_UP])))
     calls = list(_calls(bench, names))[:: int(every)]
     with _timed(target) as report:
@@ -138,7 +138,7 @@ def _counted(name, function):
 
 def eager(*names):
     """Cases a second in float32, generation included, with each operator standing in for a user's kernel."""
-    bench = Bench(settings_from({}, checks=["forward"], dtypes=["float32"]))
+    bench = RunContext(settings_from({}, checks=["forward"], dtypes=["float32"]))
     wrapped = [subject.for_op(op, functools.partial(op.function)) for op in map(lookup.find, names)]
     # Both sides import Dynamo on first use, which is start-up and belongs to neither.
     private.op_infos()

@@ -37,7 +37,7 @@ def _repros_in_tmp_path(tmp_path, monkeypatch):
 @pytest.fixture
 def unconfirmed(monkeypatch):
     """Skips the run of each repro, which costs an import of torch, in tests that are about something else."""
-    monkeypatch.setattr("opparity._engine.findings.confirm", lambda *_: "not run in this test")
+    monkeypatch.setattr("opparity._pipeline.findings.confirm", lambda *_: "not run in this test")
 
 
 @pytest.fixture

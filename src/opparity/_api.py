@@ -15,14 +15,14 @@ from opparity._checks.subject import Subject
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._core.settings import Keywords, Settings, settings_from
-from opparity._engine import plan, schedule
-from opparity._engine.bench import Bench
-from opparity._engine.campaign import Shared
-from opparity._engine.findings import ReproFolder
-from opparity._engine.lanes import LocalLane
-from opparity._engine.sources import Source
 from opparity._locate import harvesting, locating
-from opparity._store.ledger import Ledger
+from opparity._pipeline import plan, schedule
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import InProcessExecutor
+from opparity._pipeline.findings import ReproFolder
+from opparity._pipeline.sources import Source
+from opparity._pipeline.subject_run import RunState
+from opparity._store.totals import RunTotals
 
 Function = Callable[..., Any]
 
@@ -101,8 +101,8 @@ def locate(
         settings["device"] = device_of(model, inputs, kwargs)
     chosen = settings_from(settings)
     subject = subjects.for_inputs(model, inputs, {} if kwargs is None else kwargs, None, chosen.seed)
-    with _in_this_process(chosen) as (bench, lane):
-        return locating.locate(Source(live=subject), bench, lane, ReproFolder(), bool(backward))
+    with _in_this_process(chosen) as (context, executor):
+        return locating.locate(Source(live=subject), context, executor, ReproFolder(), bool(backward))
 
 
 class Harvest:
@@ -118,8 +118,8 @@ class Harvest:
         """Check each call on the target, with its shapes, strides and dtypes."""
         if self._collector.active:
             raise UsageError("The calls are still being collected. Check them after the `with` block.")
-        with _in_this_process(settings_from(settings)) as (bench, lane):
-            return harvesting.check(self._collector.calls, bench, lane, ReproFolder())
+        with _in_this_process(settings_from(settings)) as (context, executor):
+            return harvesting.check(self._collector.calls, context, executor, ReproFolder())
 
 
 @contextlib.contextmanager
@@ -136,27 +136,27 @@ def device_of(subject: Function, inputs: tuple[Any, ...], kwargs: Mapping[str, A
 
 
 @contextlib.contextmanager
-def _in_this_process(settings: Settings) -> Iterator[tuple[Bench, LocalLane]]:
+def _in_this_process(settings: Settings) -> Iterator[tuple[RunContext, InProcessExecutor]]:
     with undisturbed(settings.device):
-        bench = Bench(settings)
-        with contextlib.closing(LocalLane(bench)) as lane:
-            yield bench, lane
+        context = RunContext(settings)
+        with contextlib.closing(InProcessExecutor(context)) as executor:
+            yield context, executor
 
 
 def _run(subject: Subject, settings: Settings) -> Result:
     with undisturbed(settings.device):
-        ledger, notes = run_here(subject, settings, ReproFolder())
-    return ledger.result(settings, notes)
+        totals, notes = run_here(subject, settings, ReproFolder())
+    return totals.result(settings, notes)
 
 
 def run_here(
     subject: Subject, settings: Settings, folder: ReproFolder, imports: Sequence[str] = ()
-) -> tuple[Ledger, Sequence[str]]:
+) -> tuple[RunTotals, Sequence[str]]:
     """The run's records and its notes."""
-    bench = Bench(settings, imports)
-    with contextlib.closing(LocalLane(bench)) as lane:
-        shared = Shared(bench, folder, lambda event: None)
-        return schedule.work([Source(live=subject)], shared, [lane], threaded=False), bench.runner.notes
+    context = RunContext(settings, imports)
+    with contextlib.closing(InProcessExecutor(context)) as executor:
+        shared = RunState(context, folder, lambda event: None)
+        return schedule.work([Source(live=subject)], shared, [executor], threaded=False), context.runner.notes
 
 
 @contextlib.contextmanager

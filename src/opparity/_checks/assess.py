@@ -28,8 +28,8 @@ def assess(trial: Trial, asked: Case, checks: frozenset[Check], company: tuple[C
             if Check.REPEAT in checks and mismatch.shape is not None and not asked.huge:
                 mismatch = repeat.uninitialised(trial) or mismatch
             return failed(mismatch, asked, trial.reference, company)
-    if trial.reference.way.note:
-        trial.notes.append(trial.reference.way.note)
+    if trial.reference.convention.note:
+        trial.notes.append(trial.reference.convention.note)
     # The statistical check stands in for the comparison of values that random draws make impossible.
     stands_in = Check.RNG in trial.judged and not trial.plain_eager
     doubts = [] if stands_in else list(trial.doubts.values())

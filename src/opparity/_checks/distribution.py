@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from opparity._checks import portable, reruns, two_sample
+from opparity._cases.observation import Slot
+from opparity._checks import repro_helpers, reruns, two_sample
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reruns import Constant, Reading, Values
 from opparity._checks.trial import Trial
 from opparity._checks.two_sample import Evidence, Suspicion
 from opparity._core.vocabulary import Check
-from opparity._judge.observation import Slot
 
 Pair = Callable[[int], Sequence[Values]]
 """Two runs, from a seed of their own and the next."""
@@ -27,8 +27,8 @@ _SLOTS_OF_A_KIND = 4
 _ELEMENTS_AT_ONCE = 2**17
 _ENOUGH_DRAWS = 256
 """Runs times elements that vary. With fewer, even a gross fault might pass."""
-_PEAKS = (portable.maximum, portable.minimum, portable.element, portable.element_spread)
-_SQUARES = (portable.neighbour_covariance, portable.neighbour_coupling, portable.periodicity)
+_PEAKS = (repro_helpers.maximum, repro_helpers.minimum, repro_helpers.element, repro_helpers.element_spread)
+_SQUARES = (repro_helpers.neighbour_covariance, repro_helpers.neighbour_coupling, repro_helpers.periodicity)
 
 
 class Statistic(NamedTuple):
@@ -89,20 +89,22 @@ class Sampler:
 
     def frozen(self, slot: Slot, successive: Pair) -> Mismatch | None:
         """For a subject whose successive draws were identical, which chance alone can bring about."""
-        statistic = Statistic(portable.spread, (slot,))
+        statistic = Statistic(repro_helpers.spread, (slot,))
         margin = self._margin(statistic, True)
         return self._confirm(statistic, Suspicion(0, -1, -margin * 1.5, margin), successive, reseeded=False)
 
     def _statistics(self) -> Iterator[Statistic]:
-        plain = (portable.root_mean_square, portable.mean, portable.mean_magnitude, portable.spread)
+        plain = (repro_helpers.root_mean_square, repro_helpers.mean, repro_helpers.mean_magnitude, repro_helpers.spread)
         for slot, value in self._eager.items():
-            yield from (Statistic(function, (slot,)) for function in (*plain, portable.maximum, portable.minimum))
-            for function in (portable.element, portable.element_spread):
+            yield from (
+                Statistic(function, (slot,)) for function in (*plain, repro_helpers.maximum, repro_helpers.minimum)
+            )
+            for function in (repro_helpers.element, repro_helpers.element_spread):
                 yield from (Statistic(function, (slot,), (index,)) for index in (0, -1))
             shape = _real(value).shape
-            for coupled in (portable.neighbour_coupling, portable.neighbour_covariance):
+            for coupled in (repro_helpers.neighbour_coupling, repro_helpers.neighbour_covariance):
                 yield from (Statistic(coupled, (slot,), (axis,)) for axis, size in enumerate(shape) if size > 1)
-            yield from [Statistic(portable.periodicity, (slot,))] * (value.numel() >= 64 and slot.kind == "output")
+            yield from [Statistic(repro_helpers.periodicity, (slot,))] * (value.numel() >= 64 and slot.kind == "output")
         for output in self.outputs:
             if not self._eager[output].is_complex():
                 yield from self._joint(output)
@@ -111,13 +113,13 @@ class Sampler:
         shape, cotangent = self._eager[output].shape, Constant("cotangent", output.name)
         for constant, value in self._constants.items():
             if constant.name in self._trial.case.arguments and value.shape == shape and value.isfinite().all():
-                yield Statistic(portable.mean_product, (output, constant))
+                yield Statistic(repro_helpers.mean_product, (output, constant))
         for gradient in self._gradients:
             if _real(self._eager[gradient]).shape == shape:
-                yield Statistic(portable.coupling, (output, gradient))
+                yield Statistic(repro_helpers.coupling, (output, gradient))
             leaf = Constant("argument", gradient.name)
             if {cotangent, leaf} <= self._constants.keys() and self._constants[leaf].isfinite().all():
-                yield Statistic(portable.imbalance, (output, cotangent, gradient, leaf))
+                yield Statistic(repro_helpers.imbalance, (output, cotangent, gradient, leaf))
 
     def _margin(self, statistic: Statistic, with_envelope: bool) -> float:
         """How far the statistic can move when each value moves by its rounding error."""
@@ -224,7 +226,7 @@ def _mismatch(
     limit = suspicion.sign * (suspicion.threshold + suspicion.margin)
     side, within = ("above", "<=") if suspicion.sign > 0 else ("below", ">=")
     counts = f"in {evidence.subject} of {evidence.samples} pairs of runs, against {evidence.reference} in the reference"
-    joint = statistic.function in (portable.coupling, portable.imbalance)
+    joint = statistic.function in (repro_helpers.coupling, repro_helpers.imbalance)
     symptom = "frozen draws" if not reseeded else "backward draws" if joint else "distribution"
     heading = {
         "frozen draws": "successive calls repeat their draws",

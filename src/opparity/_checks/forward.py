@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from opparity._cases.case import dtype_name
-from opparity._checks import opinions
+from opparity._cases.observation import Observation, Slot, as_tensor, is_numpy
+from opparity._checks import cross_checks
+from opparity._checks.assertions import fact_mismatch, source
 from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Mismatch
-from opparity._checks.proofs import fact_mismatch, source
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
-from opparity._judge.observation import Observation, Slot, as_tensor, is_numpy
 
 _IN_FLOAT32 = {torch.float16: LEFT_WIDE, torch.bfloat16: LEFT_WIDE, torch.float64: SINGLE_PRECISION}
 _COMPARABLE = (type(None), bool, int, str, bytes, torch.dtype)
@@ -30,7 +30,7 @@ def outputs(trial: Trial) -> Mismatch | None:
             numeric[slot] = value
             _note_strides(trial, value, expected[slot])
     mismatch = trial.compare(check, numeric)
-    return mismatch or (opinions.consult(trial, check) if trial.plain_eager else None)
+    return mismatch or (cross_checks.consult(trial, check) if trial.plain_eager else None)
 
 
 def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expected: Any) -> Mismatch | None:
@@ -51,7 +51,9 @@ def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expect
         )
     # A reference in NumPy, or one that had to be given float64, cannot say which width is right.
     strict = (
-        isinstance(expected, torch.Tensor) and isinstance(got, torch.Tensor) and trial.reference.way.convert is None
+        isinstance(expected, torch.Tensor)
+        and isinstance(got, torch.Tensor)
+        and trial.reference.convention.convert is None
     )
     if mine.dtype != theirs.dtype and (strict or _category(mine.dtype) != _category(theirs.dtype)):
         shown = dtype_name(mine.dtype), dtype_name(theirs.dtype)

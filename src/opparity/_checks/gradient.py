@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from opparity._checks import slopes
+from opparity._cases.observation import Observation, Slot
+from opparity._checks import finite_differences
+from opparity._checks.assertions import source
 from opparity._checks.forward import describe_difference
 from opparity._checks.outcome import Mismatch
-from opparity._checks.proofs import source
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
-from opparity._judge.observation import Observation, Slot
 
 DETACHED = "no gradient"
 
@@ -22,7 +22,7 @@ def gradients(trial: Trial) -> Mismatch | None:
     if (
         mismatch
         or trial.case.backward.mode != "second"
-        or trial.doubts.get(Check.GRADIENT) == slopes.SIDES_WITH_SUBJECT
+        or trial.doubts.get(Check.GRADIENT) == finite_differences.SIDES_WITH_SUBJECT
     ):
         return mismatch
     if any(value is not None for value in trial.got.of_kind("second").values()):
@@ -48,11 +48,11 @@ def _of_order(trial: Trial, kind: str) -> Mismatch | None:
     if mismatch is None:
         if all(trial.got.seen.get(slot) is None for slot in values):
             trial.judged.discard(Check.GRADIENT)
-        return slopes.against_eager(trial, list(values)) if trial.plain_eager else None
-    if excused := slopes.for_subject(trial, values):
+        return finite_differences.against_eager(trial, list(values)) if trial.plain_eager else None
+    if excused := finite_differences.for_subject(trial, values):
         mismatch = trial.compare(Check.GRADIENT, {slot: values[slot] for slot in values if slot not in excused})
         if mismatch is None:
-            trial.doubts[Check.GRADIENT] = slopes.SIDES_WITH_SUBJECT
+            trial.doubts[Check.GRADIENT] = finite_differences.SIDES_WITH_SUBJECT
             return None
     missing = [slot for slot in values if trial.got.seen.get(slot) is None and mismatch.message.startswith(str(slot))]
     if missing:
@@ -65,7 +65,11 @@ def _of_order(trial: Trial, kind: str) -> Mismatch | None:
 
 def _unexpected(trial: Trial, slot: Slot, got: torch.Tensor) -> Mismatch | None:
     """A second derivative that is zero by construction in one formula can be rounding noise in another."""
-    if slot.kind == "second" or trial.reference.way.convert is not None or not (got.cpu().nan_to_num(0) != 0).any():
+    if (
+        slot.kind == "second"
+        or trial.reference.convention.convert is not None
+        or not (got.cpu().nan_to_num(0) != 0).any()
+    ):
         return None
     proof = (f'assert {source(slot)} is None or not {source(slot)}.any(), "the reference sends no gradient here"',)
     return Mismatch(Check.GRADIENT, "extra gradient", f"{slot} is not zero, but the reference sends it none", proof)

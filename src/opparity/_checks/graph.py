@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from opparity._cases.buffers import InputBuffers, Inputs
 from opparity._cases.case import Case
 from opparity._cases.layouts import overlaps
-from opparity._cases.material import Inputs, Material
-from opparity._checks.reference import Way, stage
+from opparity._cases.observation import Slot
+from opparity._checks.reference import CallConvention, stage
 from opparity._checks.runs import Run, execute
 from opparity._checks.subject import Subject, state_of
-from opparity._judge.observation import Slot
 from opparity._targets.base import Batch, Target
 from opparity._targets.eager import Eager
 
@@ -19,9 +19,11 @@ from opparity._targets.eager import Eager
 class Graph:
     """A batch that the target has prepared, which can be run on any values of the same signatures."""
 
-    def __init__(self, target: Target, members: Sequence[tuple[Subject, Case, Material]]) -> None:
-        way = Way(device=target.device)
-        self._first = [stage(subject, subject.function, case, material, way) for subject, case, material in members]
+    def __init__(self, target: Target, members: Sequence[tuple[Subject, Case, InputBuffers]]) -> None:
+        convention = CallConvention(device=target.device)
+        self._first = [
+            stage(subject, subject.function, case, material, convention) for subject, case, material in members
+        ]
         self._unused = True
         self._subject = members[0][0]
         if type(target) is Eager:
@@ -36,7 +38,7 @@ class Graph:
             self._unused = False
 
     def run(
-        self, materials: Sequence[Material], cotangents: Sequence[dict[Slot, torch.Tensor]], seed: int
+        self, materials: Sequence[InputBuffers], cotangents: Sequence[dict[Slot, torch.Tensor]], seed: int
     ) -> list[Run]:
         runs = self._first if self._unused else [_renewed(r, m) for r, m in zip(self._first, materials, strict=True)]
         self._unused = False
@@ -49,7 +51,7 @@ class Graph:
         return runs
 
 
-def _renewed(first: Run, material: Material) -> Run:
+def _renewed(first: Run, material: InputBuffers) -> Run:
     """Fresh arguments for the same call. A module keeps its tensors, which get their values back."""
     inputs = material.fresh(first.device)
     if first.call.owner is not None:

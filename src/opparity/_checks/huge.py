@@ -2,13 +2,13 @@
 
 import torch
 
+from opparity._cases.observation import Slot, identical
+from opparity._checks.assertions import value_mismatch
 from opparity._checks.forward import describe_difference
 from opparity._checks.outcome import Mismatch
-from opparity._checks.proofs import value_mismatch
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
 from opparity._judge.comparison import Deviation
-from opparity._judge.observation import Slot, identical
 
 _CHUNK = 2**22
 _SHARE = 0.05

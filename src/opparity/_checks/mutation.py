@@ -2,15 +2,15 @@
 
 import torch
 
+from opparity._cases.buffers import same_bits
 from opparity._cases.given import is_dense
-from opparity._cases.material import same_bits
+from opparity._cases.observation import Observation, Slot, as_tensor, identical
+from opparity._checks.assertions import source, tensor_source
 from opparity._checks.forward import describe_difference
 from opparity._checks.outcome import Mismatch
-from opparity._checks.proofs import source, tensor_source
 from opparity._checks.runs import Run
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
-from opparity._judge.observation import Observation, Slot, as_tensor, identical
 
 
 def mutations(trial: Trial) -> Mismatch | None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from opparity._cases.case import Case, Tensor
-from opparity._core.evidence import Sample
+from opparity._cases.observation import Slot
+from opparity._core.measurements import Sample
 from opparity._core.vocabulary import Check, Severity, Status
-from opparity._judge.observation import Slot
 
 OUT_OF_RANGE, SINGLE_PRECISION, GIVES_NAN, DROPS_NAN = "out of range", "single precision", "gives NaN", "drops NaN"
 LEFT_WIDE = "left in float32"
@@ -73,3 +73,14 @@ class Outcome:
     notes: tuple[str, ...] = ()
     resolution: tuple[str, float] | None = None
     failure: Failure | None = None
+    difference: Failure | None = None
+    """Where the subject differs in a result that PyTorch leaves open. Its symptom is the id of the rule.
+
+    With `fail_on="open"` it is the `failure` instead.
+    """
+    dtype: str = ""
+    """The one that the case is counted under."""
+    given: bool = False
+    """Whether this is the very call that the user gave, and not a variant of it."""
+    empty: bool = False
+    """Whether it passed without a single element to compare."""

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from opparity._aten.precision import wide
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Backward, Case, Domain, Drawn, Tensor, substitute
-from opparity._cases.material import Material
+from opparity._cases.observation import Observation, Slot, Staged
 from opparity._checks.calls import Call, with_state
 from opparity._checks.runs import BackwardError, Cotangents, Run, execute_alone
 from opparity._checks.subject import Function, Subject, module_of
-from opparity._judge.observation import Observation, Slot, Staged
-from opparity._judge.precision import wide
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -23,7 +23,7 @@ class Rejected(Exception):
 
 
 @dataclass(frozen=True)
-class Way:
+class CallConvention:
     """One way to hand the reference its arguments."""
 
     convert: Callable[[torch.Tensor], Any] | None = None
@@ -32,10 +32,15 @@ class Way:
 
 
 def stage(
-    subject: Subject, function: Function, case: Case, material: Material, way: Way, change: Change | None = None
+    subject: Subject,
+    function: Function,
+    case: Case,
+    material: InputBuffers,
+    convention: CallConvention,
+    change: Change | None = None,
 ) -> Run:
     """A run that is ready to start, on tensors of its own."""
-    inputs = material.fresh(way.device)
+    inputs = material.fresh(convention.device)
     if change is not None:
         changed: dict[int, torch.Tensor] = {}
         for name, tensor in dict(inputs.tensors).items():
@@ -43,19 +48,21 @@ def stage(
                 changed[id(tensor)] = change(name, tensor).requires_grad_(tensor.requires_grad)
             inputs.tensors[name] = changed[id(tensor)]
     function = with_state(function, case, inputs.tensors)
-    call = Call(_converting(function, way.convert), case, subject.objects, subject.op.through if subject.op else None)
+    call = Call(
+        _converting(function, convention.convert), case, subject.objects, subject.op.through if subject.op else None
+    )
     call.owner = module_of(function)
-    return Run(case, inputs, call, way.device)
+    return Run(case, inputs, call, convention.device)
 
 
 class Reference:
     """The reference's run of one case in working precision, and the means to run it again."""
 
-    def __init__(self, subject: Subject, case: Case, way: Way) -> None:
-        self.case, self.way, self._subject = case, way, subject
-        self.material = Material.of(case)
+    def __init__(self, subject: Subject, case: Case, convention: CallConvention) -> None:
+        self.case, self.convention, self._subject = case, convention, subject
+        self.material = InputBuffers.of(case)
         self._own_case = _with_reference_state(subject, case)
-        self._own_material = self.material if self._own_case is case else Material.of(self._own_case)
+        self._own_material = self.material if self._own_case is case else InputBuffers.of(self._own_case)
         self.cotangents = Cotangents(case)
         self.eager = self.run(case.seed)
 
@@ -81,7 +88,7 @@ class Reference:
 
     def experiment(self, change: Change | None = None) -> Staged:
         run = self._stage(change)
-        run.cotangents = self.cotangents.fresh(self.way.device)
+        run.cotangents = self.cotangents.fresh(self.convention.device)
 
         def start() -> Observation:
             try:
@@ -92,40 +99,42 @@ class Reference:
         return Staged(run.inputs.tensors, start, self._subject.torch_reference)
 
     def _stage(self, change: Change | None) -> Run:
-        return stage(self._subject, self._subject.reference, self._own_case, self._own_material, self.way, change)
+        return stage(
+            self._subject, self._subject.reference, self._own_case, self._own_material, self.convention, change
+        )
 
 
 def run_reference(subject: Subject, case: Case, device: str) -> Reference:
     """The first form of the case that the reference accepts, called in the first way that works."""
     errors: list[BaseException] = []
-    for way in _ways(subject, case, device):
-        for form in _forms(subject, case, way, errors):
+    for convention in _ways(subject, case, device):
+        for form in _forms(subject, case, convention, errors):
             try:
-                return Reference(subject, form, way)
+                return Reference(subject, form, convention)
             except Exception as error:
                 errors.append((error.__cause__ or error) if isinstance(error, BackwardError) else error)
     raise Rejected from errors[0]
 
 
-def _ways(subject: Subject, case: Case, device: str) -> Iterator[Way]:
+def _ways(subject: Subject, case: Case, device: str) -> Iterator[CallConvention]:
     if case.invalid is not None:
         # The meta device stands in for the subject's, to see whether PyTorch lets these operands be apart.
-        yield Way(device="meta" if any(tensor.on_host for tensor in case.tensors.values()) else "cpu")
+        yield CallConvention(device="meta" if any(tensor.on_host for tensor in case.tensors.values()) else "cpu")
         return
-    yield Way()
+    yield CallConvention()
     if subject.user_reference or (subject.op is None and device != "cpu"):
-        yield Way(lambda tensor: tensor.to(wide(tensor.dtype)))
+        yield CallConvention(lambda tensor: tensor.to(wide(tensor.dtype)))
     if subject.user_reference:
-        yield Way(lambda tensor: tensor.detach().to(wide(tensor.dtype)))
-        yield Way(lambda tensor: tensor.detach().to(wide(tensor.dtype)).numpy())
+        yield CallConvention(lambda tensor: tensor.detach().to(wide(tensor.dtype)))
+        yield CallConvention(lambda tensor: tensor.detach().to(wide(tensor.dtype)).numpy())
     if device != "cpu" and (subject.op is None or subject.user_reference):
-        yield Way(device=device, note=f"the reference does not run on the CPU, so it ran on {device}")
+        yield CallConvention(device=device, note=f"the reference does not run on the CPU, so it ran on {device}")
 
 
-def _forms(subject: Subject, case: Case, way: Way, errors: list[BaseException]) -> Iterator[Case]:
+def _forms(subject: Subject, case: Case, convention: CallConvention, errors: list[BaseException]) -> Iterator[Case]:
     """The case, then plainer forms of it. `errors` holds what the earlier ones raised."""
     if case.form == "out" and "out" not in case.kwargs:
-        if (complete := with_out(subject, case, way)) is not None:
+        if (complete := with_out(subject, case, convention)) is not None:
             yield complete
     else:
         yield case
@@ -144,10 +153,10 @@ def _forms(subject: Subject, case: Case, way: Way, errors: list[BaseException]) 
         yield replace(case.map(lambda _, tensor: replace(tensor, requires_grad=False)), backward=None)
 
 
-def with_out(subject: Subject, case: Case, way: Way) -> Case | None:
+def with_out(subject: Subject, case: Case, convention: CallConvention) -> Case | None:
     """The case with `out=` tensors of the shapes and dtypes that the plain call returns."""
     try:
-        outputs = Reference(subject, replace(case, form="function"), way).eager.of_kind("output")
+        outputs = Reference(subject, replace(case, form="function"), convention).eager.of_kind("output")
     except Exception:
         return None
     if not outputs or not all(isinstance(value, torch.Tensor) for value in outputs.values()):

@@ -9,18 +9,18 @@ from dataclasses import replace
 
 import torch
 
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, Tensor
 from opparity._cases.given import is_dense
-from opparity._cases.material import Material
+from opparity._cases.observation import Slot, identical
 from opparity._cases.values import values_of, with_values
-from opparity._checks import portable, reruns
+from opparity._checks import repro_helpers, reruns
+from opparity._checks.assertions import source, value_mismatch
 from opparity._checks.outcome import Mismatch
-from opparity._checks.proofs import source, value_mismatch
 from opparity._checks.reference import Reference
 from opparity._checks.reruns import Values
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
-from opparity._judge.observation import Slot, identical
 from opparity._targets.eager import Eager
 
 _PERIOD = 8
@@ -83,7 +83,7 @@ def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
         other = _scaled(trial.case, factors)
         with contextlib.suppress(Exception):
             # Either side may reject these values, which nobody has vouched for.
-            results = reruns.values_of(trial.again(trial.case.seed, Material.of(other)))
+            results = reruns.values_of(trial.again(trial.case.seed, InputBuffers.of(other)))
             between = (*reruns.call_source(trial, list(first), factors, "call_on_others"), "call_on_others()")
         if between and (
             mismatch := _overwritten(trial, first, between) or _stale(trial, first, results, other, between)
@@ -136,7 +136,7 @@ def _stale(trial: Trial, first: Values, results: Values, other: Case, between: t
     if not same or trial.plain_eager or trial.random:
         return None
     try:
-        reference = Reference(trial.subject, other, trial.reference.way)
+        reference = Reference(trial.subject, other, trial.reference.convention)
     except Exception:
         return None
     judge = replace(trial, reference=reference).judge
@@ -204,7 +204,7 @@ def _growth(trial: Trial, period: int) -> Mismatch | None:
     proof = (
         "import gc",
         *reruns.call_source(trial, list(reruns.values_of(trial.got))),
-        *reruns.function_source(portable.live_bytes),
+        *reruns.function_source(repro_helpers.live_bytes),
         "gc.freeze()",
         "got = []",
         f"for calls in ({_CALLS_TO_FILL_A_CACHE}, 1, 1):",
@@ -223,5 +223,5 @@ def _grows_by(trial: Trial, warm_up: int) -> int:
     for calls in (warm_up, 1, 1):
         for _ in range(calls):
             reruns.again(trial, trial.case.seed)
-        held.append(portable.live_bytes(trial.got.device))
+        held.append(repro_helpers.live_bytes(trial.got.device))
     return max(0, min(after - before for before, after in itertools.pairwise(held)))

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opparity._aten.precision import inexact, unit, wide
+from opparity._cases.buffers import Inputs
 from opparity._cases.case import Opaque, leaves
-from opparity._cases.material import Inputs
-from opparity._checks import errors, portable
+from opparity._cases.observation import Slot, as_tensor, identical
+from opparity._checks import errors, repro_helpers
+from opparity._checks.assertions import source, tensor_source
 from opparity._checks.outcome import Mismatch
-from opparity._checks.proofs import source, tensor_source
 from opparity._checks.runs import Run, execute_alone
 from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._core.vocabulary import Check
-from opparity._judge.envelope import WIDTH
-from opparity._judge.observation import Slot, as_tensor, identical
-from opparity._judge.precision import inexact, unit, wide
+from opparity._reference.envelope import WIDTH
 
 Values = dict[Slot, torch.Tensor]
 _LEAST_ERROR = 1e-4
@@ -157,7 +157,7 @@ def function_source(function: Callable[..., Any]) -> list[str]:
     return ["", *text.splitlines(), ""]
 
 
-SETUP = (*function_source(portable.scaled_copy), "before = [scaled_copy(tensor) for tensor in [{inputs}]]")
+SETUP = (*function_source(repro_helpers.scaled_copy), "before = [scaled_copy(tensor) for tensor in [{inputs}]]")
 """Keeps the inputs as they were before the first call."""
 
 

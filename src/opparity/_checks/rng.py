@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from opparity._cases.observation import Slot, as_tensor, identical, outputs_of
 from opparity._checks import reruns
 from opparity._checks.distribution import Sampler, Unsteady
 from opparity._checks.outcome import Mismatch
-from opparity._checks.reference import Way, stage
+from opparity._checks.reference import CallConvention, stage
 from opparity._checks.reruns import Values
 from opparity._checks.runs import Run, seed_everything
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
-from opparity._judge.observation import Slot, as_tensor, identical, outputs_of
 from opparity._targets.base import Batch
 
 _CASES_TESTED = 200
@@ -144,7 +144,7 @@ def _generators(device: str) -> list[tuple[Any, tuple[str, ...]]]:
 def _unseeded(trial: Trial) -> Callable[[], Values]:
     """Runs the subject forward on the target, and leaves the generator where it is."""
     case, material, device = trial.case, trial.reference.material, trial.got.device
-    staged = stage(trial.subject, trial.subject.function, case, material, Way(device=device))
+    staged = stage(trial.subject, trial.subject.function, case, material, CallConvention(device=device))
     forward = trial.target.prepare(Batch([staged.call], [staged.arguments], [case]))
 
     def call() -> Values:

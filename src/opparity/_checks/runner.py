@@ -12,9 +12,11 @@ from typing import Any, Literal
 
 import torch
 
+from opparity._aten.precision import grants
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case
 from opparity._cases.layouts import overlaps
-from opparity._cases.material import Material
+from opparity._cases.observation import Slot, as_tensor, identical
 from opparity._checks import errors
 from opparity._checks.assess import assess, digest, failed
 from opparity._checks.calls import Call
@@ -27,9 +29,7 @@ from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
-from opparity._judge.observation import Slot, as_tensor, identical
-from opparity._judge.oracles import engines_off
-from opparity._judge.precision import grants
+from opparity._reference.oracles import engines_off
 from opparity._targets.base import Died, Refused, Target, Unsupported
 from opparity._targets.eager import Eager
 
@@ -131,7 +131,7 @@ class Runner:
             return Outcome(None, reason="rejecting it may leave the device unusable, so it needs a worker")
         self._watch("compile", [position])
         try:
-            material = Material.of(case)
+            material = InputBuffers.of(case)
             Graph(self._target, [(subject, case, material)]).run([material], [{}], case.seed)
         except Exception as error:
             other = not isinstance(error, type(rejection) | Unsupported)
@@ -222,10 +222,10 @@ class Runner:
         graph: Graph,
         members: Sequence[Pending],
         seed: int | None = None,
-        swap: dict[int, Material] | None = None,
+        swap: dict[int, InputBuffers] | None = None,
     ) -> list[Run]:
         references = [member.reference for member in members]
-        materials = [(swap or {}).get(index, reference.material) for index, reference in enumerate(references)]
+        materials = [(swap or {}).get(index) or reference.material for index, reference in enumerate(references)]
         cotangents = [reference.cotangents.fresh(self._target.device) for reference in references]
         return graph.run(materials, cotangents, references[0].case.seed if seed is None else seed)
 
@@ -234,7 +234,7 @@ class Runner:
     ) -> Outcome:
         member = members[index]
 
-        def again(seed: int, material: Material | None) -> Run:
+        def again(seed: int, material: InputBuffers | None) -> Run:
             nonlocal graph
             self._watch("subject", [other.position for other in members])
             graph = graph or self._graph(members)
@@ -316,7 +316,7 @@ def out_of_scope(subject: Subject, case: Case) -> str | None:
             return f"the implementation's signature does not take it ({error})"
     if subject.only is not None:
         plain = replace(case, form="function", backward=None, producer=None)
-        tensors = Material.of(plain).fresh().tensors
+        tensors = InputBuffers.of(plain).fresh().tensors
         try:
             wanted = Call(subject.only, plain, ()).direct(*(tensors[name] for name in plain.arguments))
         except (TypeError, IndexError) as error:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from opparity._cases.buffers import InputBuffers, Inputs
 from opparity._cases.case import Case, Drawn, Tensor
-from opparity._cases.material import Inputs, Material
+from opparity._cases.observation import Observation, Slot, outputs_of
 from opparity._checks.calls import Call
 from opparity._checks.subject import state_of
-from opparity._judge.observation import Observation, Slot, outputs_of
 
 
 class BackwardError(Exception):
@@ -26,7 +26,7 @@ class Cotangents:
     def __init__(self, case: Case) -> None:
         self._case = case
         self.specs: dict[Slot, Tensor] = {}
-        self._materials: dict[Slot, Material] = {}
+        self._materials: dict[Slot, InputBuffers] = {}
 
     def settle(self, values: Observation) -> None:
         assert self._case.backward is not None
@@ -36,7 +36,7 @@ class Cotangents:
                 self.specs[slot] = Tensor(tuple(value.shape), value.dtype, drawn).laid_out(
                     self._case.backward.cotangent
                 )
-                self._materials[slot] = Material({"": self.specs[slot]})
+                self._materials[slot] = InputBuffers({"": self.specs[slot]})
 
     def fresh(self, device: str) -> dict[Slot, torch.Tensor]:
         return {slot: material.fresh(device).tensors[""] for slot, material in self._materials.items()}

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from opparity._core.evidence import Element, Sample
+from opparity._core.measurements import Element, Sample
 from opparity._judge.comparison import Deviation
 
 _EVENLY, _WRONG = 40, 16

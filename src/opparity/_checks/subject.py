@@ -10,9 +10,9 @@ import torch
 
 from opparity._cases import given
 from opparity._cases.case import Case, Tensor
+from opparity._cases.observation import identical
 from opparity._catalog.op import USER, Op
 from opparity._core.errors import UsageError
-from opparity._judge.observation import identical
 
 Function = Callable[..., Any]
 

@@ -7,10 +7,12 @@ from typing import ClassVar
 
 import torch
 
+from opparity._aten.precision import AllowedPrecision, inexact, unit
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, dtype_name
-from opparity._cases.material import Material
+from opparity._cases.observation import Observation, Slot, as_tensor, identical
+from opparity._checks.assertions import value_mismatch
 from opparity._checks.outcome import Mismatch
-from opparity._checks.proofs import value_mismatch
 from opparity._checks.reference import Reference
 from opparity._checks.runs import Run
 from opparity._checks.subject import Subject
@@ -18,8 +20,6 @@ from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check
 from opparity._judge.comparison import Deviation
 from opparity._judge.judge import SWAMPED, Judge
-from opparity._judge.observation import Observation, Slot, as_tensor, identical
-from opparity._judge.precision import Grants, inexact, unit
 from opparity._targets.base import Target
 
 _OTHER_DRAWS = "the subject draws other random numbers than the reference"
@@ -32,11 +32,11 @@ class Trial:
     subject: Subject
     reference: Reference
     got: Run
-    again: Callable[[int, Material | None], Run]
+    again: Callable[[int, InputBuffers | None], Run]
     """Runs the subject on the target once more, with a seed and perhaps with other values of the same signature."""
     target: Target
     settings: Settings
-    grants: Grants
+    grants: AllowedPrecision
     plain_eager: bool
     """The subject is eager itself, so agreeing with eager proves nothing."""
     judged: set[Check] = field(default_factory=set)
@@ -135,7 +135,7 @@ class Trial:
     @property
     def _working_unit(self) -> float:
         """A user's reference may widen its inputs, and the subject need not follow it there."""
-        if not self.subject.user_reference and self.reference.way.convert is None:
+        if not self.subject.user_reference and self.reference.convention.convert is None:
             return 0
         inputs = _coarsest(tensor.dtype for tensor in self.case.tensors.values())
         outputs = _coarsest(v.dtype for v in self.got.of_kind("output").values() if isinstance(v, torch.Tensor))

@@ -95,7 +95,7 @@ def check(
                 raise UsageError(f"{out} holds no run to resume.")
             request = Request.of(store.earlier)
         if scheduler is None:
-            from opparity._engine import forkserver
+            from opparity._workers import forkserver
 
             forkserver.start_for_command()
 
@@ -105,7 +105,7 @@ def check(
 
         endless = request.time is not None and request.settings.cases is None
         with Terminal(stdout, as_json, endless) as terminal:
-            means = sweep.Means(jobs, scheduler, store, began)
+            means = sweep.ExecutionOptions(jobs, scheduler, store, began)
             result, times = timing.run(request, means, terminal) if bench else (sweep.run(request, means, terminal), [])
         if bench:
             print(f"\n{timings.table(times)}", file=sys.stderr if as_json else stdout, flush=True)

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import torch
 from msgspec import structs
 
+from opparity._aten.precision import AllowedPrecision, grants
 from opparity._cli import sweep
 from opparity._cli.request import Request
 from opparity._core import events
@@ -16,17 +17,16 @@ from opparity._core.config.loading import is_file_name
 from opparity._core.result import Result
 from opparity._core.vocabulary import Status
 from opparity._core.wording import abridged, plural
-from opparity._engine import plan
-from opparity._engine.bench import Bench
-from opparity._engine.findings import ReproFolder
-from opparity._engine.isolation import WorkerLane
-from opparity._engine.journal import Shared
-from opparity._engine.lanes import Lane
 from opparity._goldens import record as recording
 from opparity._goldens import replay as replaying
 from opparity._goldens.folder import Damaged, Recording
 from opparity._goldens.selection import Selection, select
-from opparity._judge.precision import Grants, grants
+from opparity._pipeline import plan
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import Executor
+from opparity._pipeline.findings import ReproFolder
+from opparity._pipeline.isolation import SubprocessExecutor
+from opparity._pipeline.run_log import RunState
 from opparity._report.json import VERSION
 from opparity._store.folder import RunFolder
 
@@ -36,11 +36,11 @@ _THE_REST = "--json lists them all"
 def record(request: Request, path: Path, jobs: int | None, log: TextIO) -> dict[str, Any]:
     """Returns what `--json` prints."""
     plan.dtypes_named(request.settings.dtypes or ())
-    bench = Bench(request.settings, request.imports, request.timeout)
+    context = RunContext(request.settings, request.imports, request.timeout)
     sources, done = sweep.sources_of(request), []
     with contextlib.closing(Recording(path)) as folder:
-        with _lanes(bench, jobs, len(sources)) as lanes:
-            for summary in recording.run(sources, folder, bench, lanes):
+        with _executors(context, jobs, len(sources)) as executors:
+            for summary in recording.run(sources, folder, context, executors):
                 done.append(summary)
                 print(_described(summary), file=log, flush=True)
         folder.commit()
@@ -60,25 +60,25 @@ def replay(
 ) -> tuple[Result, list[Damaged], list[str]]:
     """Also returns the damaged files, and the operators that have no golden."""
     plan.dtypes_named(request.settings.dtypes or ())
-    bench = Bench(request.settings, request.imports, request.timeout)
+    context = RunContext(request.settings, request.imports, request.timeout)
     selection = select(path, sweep.sources_of(request) if request.subjects else [])
     sources = [entry.source for entry in selection.entries]
-    header = sweep.header_of(request, sources, sweep.files_of(sources, request.imports) if store else {}, bench)
+    header = sweep.header_of(request, sources, sweep.files_of(sources, request.imports) if store else {}, context)
     notes = (*_notes(selection, request), *header.notes)
     if store:
         # With the goldens among its files, `check --resume` cannot take the run for one of its own.
         files = header.sweep.files | {f"{entry.stem}.safetensors": entry.checksum for entry in selection.entries}
         store.begin(structs.replace(header, notes=notes, sweep=structs.replace(header.sweep, files=files)))
-    shared = Shared(bench, ReproFolder(store.repros if store else None), emit, store=store)
-    with _lanes(bench, jobs, len(sources)) as lanes:
-        return *replaying.run(selection.entries, shared, lanes, notes), selection.missing
+    shared = RunState(context, ReproFolder(store.repros if store else None), emit, store=store)
+    with _executors(context, jobs, len(sources)) as executors:
+        return *replaying.run(selection.entries, shared, executors, notes), selection.missing
 
 
 @contextlib.contextmanager
-def _lanes(bench: Bench, jobs: int | None, tasks: int) -> Iterator[list[Lane]]:
+def _executors(context: RunContext, jobs: int | None, tasks: int) -> Iterator[list[Executor]]:
     with contextlib.ExitStack() as stack:
         count = min(jobs or sweep.usable_cores(), tasks)
-        yield [stack.enter_context(contextlib.closing(WorkerLane(bench))) for _ in range(count)]
+        yield [stack.enter_context(contextlib.closing(SubprocessExecutor(context))) for _ in range(count)]
 
 
 def _notes(selection: Selection, request: Request) -> Iterator[str]:
@@ -87,7 +87,7 @@ def _notes(selection: Selection, request: Request) -> Iterator[str]:
     if missing := selection.missing:
         yield f"no golden for {plural(len(missing), 'operator')}: {abridged(missing, advice=_THE_REST)}"
     yield from (entry.obstacle for entry in selection.entries if isinstance(entry.obstacle, str))
-    if grants(request.settings.precision, request.settings.device)[0] != Grants():
+    if grants(request.settings.precision, request.settings.device)[0] != AllowedPrecision():
         yield "for the lower precision that is granted, the stored envelopes are widened by reruns on this machine"
 
 

@@ -112,7 +112,7 @@ def _stored_checks(settings: Settings, typed: list[str] | None) -> Settings:
 
 
 def _start_workers() -> None:
-    from opparity._engine import forkserver
+    from opparity._workers import forkserver
 
     forkserver.start_for_command()
 

@@ -33,9 +33,9 @@ def known(
     is_new = path is not None and not path.exists() and path.name != loading.PYPROJECT and write
     file = loading.Config(path) if is_new else loading.choose(path, disabled=False)
     reason = reason and " ".join(reason.split())
-    entries = entries_for(run.ledger, run.header.sweep.settings, run.header.versions, reason, file.known)
+    entries = entries_for(run.totals, run.header.sweep.settings, run.header.versions, reason, file.known)
 
-    tallies = run.ledger.tallies.values()
+    tallies = run.totals.tallies.values()
     if unfinished := sum(not tally.finished for tally in tallies):
         _say(f"{unfinished} of the run's {len(tallies)} subjects have not finished, so they get no entries.")
     if any(not claim.scopes for tally in tallies for claim in tally.claims):

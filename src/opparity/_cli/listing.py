@@ -18,7 +18,7 @@ def ops(
     """List the operators that opparity can generate inputs for."""
     with options.own_stdout() as stdout:
         from opparity._catalog import lookup
-        from opparity._engine.sources import import_extension
+        from opparity._pipeline.user_files import import_extension
 
         for name in Config().imports(imports or ()):
             import_extension(name)

@@ -19,9 +19,9 @@ from opparity._store import model
 
 if TYPE_CHECKING:
     from opparity._cases.case import Case
-    from opparity._engine.bench import Bench
-    from opparity._engine.lanes import Lane
     from opparity._locate.chart import Chart
+    from opparity._pipeline.context import RunContext
+    from opparity._pipeline.executors import Executor
 
 
 @with_common_flags
@@ -40,15 +40,15 @@ def locate(
     path, limit = options.existing_file(file), options.seconds(timeout, "--timeout")
     out = _folder(out)
 
-    def work(bench: "Bench", lane: "Lane", chart: "Chart | None") -> Result:
-        from opparity._engine.findings import ReproFolder
-        from opparity._engine.sources import Source
+    def work(context: "RunContext", executor: "Executor", chart: "Chart | None") -> Result:
         from opparity._locate import locating
+        from opparity._pipeline.findings import ReproFolder
+        from opparity._pipeline.sources import Source
 
         def say(stage: str) -> None:
             print(f"{stage}...", file=sys.stderr)
 
-        return locating.locate(Source(file=path), bench, lane, ReproFolder(out), backward, say, chart)
+        return locating.locate(Source(file=path), context, executor, ReproFolder(out), backward, say, chart)
 
     raise _report(work, path, Request(settings=settings, imports=common.imports, timeout=limit), out, as_json)
 
@@ -63,13 +63,13 @@ def check_workload(file: str, request: Request, out: Path | None, as_json: bool)
         raise UsageError("--from keeps the shapes that its file uses, so it takes no --huge.")
     out = _folder(out)
 
-    def work(bench: "Bench", lane: "Lane", chart: "Chart | None") -> Result:
-        from opparity._engine import plan
-        from opparity._engine.findings import ReproFolder
+    def work(context: "RunContext", executor: "Executor", chart: "Chart | None") -> Result:
         from opparity._locate import harvesting
+        from opparity._pipeline import plan
+        from opparity._pipeline.findings import ReproFolder
 
         plan.dtypes_named(settings.dtypes or ())
-        return harvesting.check(_calls_of(path, settings.seed), bench, lane, ReproFolder(out), chart)
+        return harvesting.check(_calls_of(path, settings.seed), context, executor, ReproFolder(out), chart)
 
     return _report(work, path, request, out, as_json)
 
@@ -81,7 +81,7 @@ def _folder(out: Path | None) -> Path | None:
 
 
 def _report(
-    work: Callable[["Bench", "Lane", "Chart | None"], Result],
+    work: Callable[["RunContext", "Executor", "Chart | None"], Result],
     path: Path,
     request: Request,
     out: Path | None,
@@ -89,22 +89,22 @@ def _report(
 ) -> Exit:
     """The target runs in a worker, so that a crash is a finding."""
     with options.own_stdout() as stdout:
-        from opparity._engine import forkserver
+        from opparity._workers import forkserver
 
         forkserver.start_for_command()
 
         from opparity._cli import sweep
-        from opparity._engine.bench import Bench
-        from opparity._engine.isolation import WorkerLane
-        from opparity._engine.sources import Source
         from opparity._locate.chart import Chart
+        from opparity._pipeline.context import RunContext
+        from opparity._pipeline.isolation import SubprocessExecutor
+        from opparity._pipeline.sources import Source
         from opparity._report import json
         from opparity._report.terminal import Terminal
 
-        bench, chart = Bench(request.settings, request.imports, request.timeout), Chart()
-        header = sweep.header_of(request, [Source(file=path)], {path: path.read_bytes()}, bench)
-        with contextlib.closing(WorkerLane(bench)) as lane:
-            result = work(bench, lane, chart if out else None)
+        context, chart = RunContext(request.settings, request.imports, request.timeout), Chart()
+        header = sweep.header_of(request, [Source(file=path)], {path: path.read_bytes()}, context)
+        with contextlib.closing(SubprocessExecutor(context)) as executor:
+            result = work(context, executor, chart if out else None)
         Terminal(stdout, as_json).review({path.name: result.counts}, result)
         if as_json:
             options.print_json(json.of_result(result), stdout)
@@ -120,8 +120,9 @@ def _calls_of(path: Path, seed: int) -> list["Case"]:
     """A subject file gives the calls of `fn`. Any other file is run as a script."""
     import torch
 
-    from opparity._engine.sources import Source, refuse_other_encodings
     from opparity._locate import harvesting
+    from opparity._pipeline.sources import Source
+    from opparity._pipeline.user_files import refuse_other_encodings
 
     refuse_other_encodings(path)
     collector = harvesting.Collector()

@@ -19,16 +19,17 @@ from opparity._core import events
 from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
-from opparity._engine import parcel, plan, schedule
-from opparity._engine.bench import Bench
-from opparity._engine.cluster import Cluster
-from opparity._engine.findings import ReproFolder
-from opparity._engine.isolation import WorkerLane
-from opparity._engine.journal import Shared
-from opparity._engine.process import LocalWorker
-from opparity._engine.sources import Source, unique_names
+from opparity._pipeline import plan, schedule
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.findings import ReproFolder
+from opparity._pipeline.isolation import SubprocessExecutor
+from opparity._pipeline.run_log import RunState
+from opparity._pipeline.sources import Source, unique_names
 from opparity._store.folder import RunFolder
 from opparity._store.records import Entry, Header, Sweep
+from opparity._workers import file_bundle
+from opparity._workers.cluster import Cluster
+from opparity._workers.process import LocalWorker
 
 _PACKAGES = ("opparity", "torch", "numpy", "scipy")
 _PACKAGES_OF_TARGETS = {
@@ -39,7 +40,7 @@ _PACKAGES_OF_TARGETS = {
 
 
 @dataclass(frozen=True)
-class Means:
+class ExecutionOptions:
     """How the work is done, which has no bearing on its results."""
 
     jobs: int | None
@@ -48,30 +49,32 @@ class Means:
     began: float
 
 
-def run(request: Request, means: Means, emit: events.Subscriber) -> Result:
+def run(request: Request, means: ExecutionOptions, emit: events.Subscriber) -> Result:
     plan.dtypes_named(request.settings.dtypes or ())
-    bench = Bench(request.settings, request.imports, request.timeout, elsewhere=means.scheduler is not None)
+    context = RunContext(request.settings, request.imports, request.timeout, elsewhere=means.scheduler is not None)
     sources = sources_of(request)
     if request.shard.index > len(sources):
         raise UsageError(f"Shard {request.shard} is empty: shards are split by operator, and there are {len(sources)}.")
     files = files_of(sources, request.imports) if means.store or means.scheduler else {}
     if means.store:
-        means.store.begin(header_of(request, sources, files, bench))
+        means.store.begin(header_of(request, sources, files, context))
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.closing(Cluster(means.scheduler, files))) if means.scheduler else None
-        lanes = [
-            stack.enter_context(contextlib.closing(WorkerLane(bench, cluster.worker if cluster else LocalWorker)))
+        executors = [
+            stack.enter_context(
+                contextlib.closing(SubprocessExecutor(context, cluster.worker if cluster else LocalWorker))
+            )
             for _ in range(means.jobs or (cluster.slots if cluster else usable_cores()))
         ]
         began = means.began
         if request.time is not None:
             # Loading PyTorch counts against the limit, but never takes more than half of it.
-            lanes[-1].call(Bench.ready)
+            executors[-1].call(RunContext.ready)
             began = max(began, time.monotonic() - request.time / 2)
         repros = ReproFolder(means.store.repros if means.store else None)
         notes = means.store.earlier.notes if means.store and means.store.earlier else ()
-        shared = Shared(bench, repros, emit, request.time, began, means.store, request.shard, notes)
-        return schedule.run(sources, shared, lanes, threaded=True)
+        shared = RunState(context, repros, emit, request.time, began, means.store, request.shard, notes)
+        return schedule.run(sources, shared, executors, threaded=True)
 
 
 def sources_of(request: Request) -> list[Source]:
@@ -101,12 +104,12 @@ def _sources(request: Request) -> list[Source]:
 def files_of(sources: Sequence[Source], imports: Sequence[str]) -> dict[Path, bytes]:
     files = [source.file for source in sources if source.file] + [Path(name) for name in imports if is_file_name(name)]
     try:
-        return parcel.pack(files, [name for name in imports if not is_file_name(name)])
+        return file_bundle.pack(files, [name for name in imports if not is_file_name(name)])
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
-def header_of(request: Request, sources: Sequence[Source], files: dict[Path, bytes], bench: Bench) -> Header:
+def header_of(request: Request, sources: Sequence[Source], files: dict[Path, bytes], context: RunContext) -> Header:
     settings = replace(request.settings, origin="")
     entries = (Entry(name, s.op, s.file, s.symbol) for name, s in zip(unique_names(sources), sources, strict=True))
     versions = {"python": platform.python_version()}
@@ -118,8 +121,10 @@ def header_of(request: Request, sources: Sequence[Source], files: dict[Path, byt
         shard=request.shard,
         versions=versions,
         hardware=_hardware(settings.device),
-        notes=tuple(filter(None, [*bench.runner.notes, request.settings.origin])),
-        sweep=Sweep(tuple(entries), settings, request.imports, request.timeout, request.time, parcel.digests(files)),
+        notes=tuple(filter(None, [*context.runner.notes, request.settings.origin])),
+        sweep=Sweep(
+            tuple(entries), settings, request.imports, request.timeout, request.time, file_bundle.digests(files)
+        ),
     )
 
 

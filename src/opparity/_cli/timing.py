@@ -9,17 +9,17 @@ from opparity._core import events
 from opparity._core.result import Result
 from opparity._core.timing import Timing
 from opparity._core.vocabulary import Status
-from opparity._engine import timing
-from opparity._engine.bench import Bench
-from opparity._engine.isolation import WorkerLane
-from opparity._engine.sources import unique_names
+from opparity._pipeline import timing
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.isolation import SubprocessExecutor
+from opparity._pipeline.sources import unique_names
 from opparity._store.coverage import FAILED
 
 # A subject's verdict is the first of these that any of its cases had.
 _GRAVEST_FIRST = (*FAILED, Status.KNOWN, Status.ERROR, Status.PASS, Status.UNSUPPORTED)
 
 
-def run(request: Request, means: sweep.Means, emit: events.Subscriber) -> tuple[Result, list[Timing]]:
+def run(request: Request, means: sweep.ExecutionOptions, emit: events.Subscriber) -> tuple[Result, list[Timing]]:
     verdicts: dict[str, Status] = {}
 
     def listen(event: events.Event) -> None:
@@ -30,9 +30,11 @@ def run(request: Request, means: sweep.Means, emit: events.Subscriber) -> tuple[
 
     result = sweep.run(request, means, listen)
     sources = sweep.sources_of(request)
-    with contextlib.closing(WorkerLane(Bench(request.settings, request.imports, request.timeout))) as lane:
+    with contextlib.closing(
+        SubprocessExecutor(RunContext(request.settings, request.imports, request.timeout))
+    ) as executor:
         named = zip(unique_names(sources), sources, strict=True)
-        timings = [timing.measure(name, source, verdicts[name], lane) for name, source in named if name in verdicts]
+        timings = [timing.measure(name, source, verdicts[name], executor) for name, source in named if name in verdicts]
     late = [
         f"{t.op} is wrong on the call made for timing, {t.call}: {t.note}"
         for t in timings

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opparity._core.evidence import Evidence
+from opparity._core.measurements import Evidence
 from opparity._core.vocabulary import Check, Severity, Status, rank
 from opparity._core.wording import abridged, plural
 

@@ -19,6 +19,8 @@ class Status(StrEnum):
 class Severity(StrEnum):
     """How much a finding matters, mildest first."""
 
+    OPEN = "open"
+    """A difference in a result that PyTorch leaves open."""
     IMPRECISE = "imprecise"
     EDGE = "edge"
     WRONG = "wrong"

@@ -12,7 +12,7 @@ from opparity._checks.outcome import Failure
 from opparity._explain import edits
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.edits import Edit
-from opparity._explain.lab import Lab, passed
+from opparity._explain.shrink_cache import ShrinkCache, passed
 from opparity._explain.value_conditions import value_conditions
 
 _LAYOUT_WORDS = {
@@ -29,7 +29,7 @@ _MODE_WORDS = {"twice": "backward runs twice", "second": "create_graph=True", "c
 _MODE_WORDS |= {"reentrant": "under reentrant checkpointing"}
 
 
-def trigger_of(lab: Lab, failure: Failure) -> Trigger:
+def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
     case = failure.case
     if case.invalid is not None:
         how = case.invalid
@@ -38,31 +38,31 @@ def trigger_of(lab: Lab, failure: Failure) -> Trigger:
     probes = [(probe, condition) for probe, condition in edited if probe is not None and probe != case]
     dtypes = {dtype: probe for dtype, edit in _other_dtypes(case) if (probe := edit(case)) is not None}
     # One call, so that a compiler builds them all in one graph.
-    outcomes = lab.outcomes([*(probe for probe, _ in probes), *dtypes.values()])
+    outcomes = cache.outcomes([*(probe for probe, _ in probes), *dtypes.values()])
     structural = [condition for (_, condition), outcome in zip(probes, outcomes, strict=False) if passed(outcome)]
     by_dtype = dict(zip(dtypes, outcomes[len(probes) :], strict=True))
     clean = {dtype for dtype, outcome in by_dtype.items() if passed(outcome)}
-    failing = [dtype for dtype, outcome in by_dtype.items() if lab.same_failure(outcome)]
+    failing = [dtype for dtype, outcome in by_dtype.items() if cache.same_failure(outcome)]
     if case.placement and not any(condition.key.startswith("placed") for condition in structural):
-        structural += _sharded_at_all(lab, case)
-    values = value_conditions(lab, case)
+        structural += _sharded_at_all(cache, case)
+    values = value_conditions(cache, case)
     found = [*_dtype_condition(case, clean, failing, bool(values)), *values, *structural]
-    found += _size_condition(case, lab.passing)
-    return Trigger(found or _of_the_plainest_call(lab, case))
+    found += _size_condition(case, cache.passing)
+    return Trigger(found or _of_the_plainest_call(cache, case))
 
 
-def _of_the_plainest_call(lab: Lab, case: Case) -> list[Condition]:
+def _of_the_plainest_call(cache: ShrinkCache, case: Case) -> list[Condition]:
     """Where nothing can be taken away, the fault may lie in being so plain, or in an argument that is required.
 
     These only describe the smallest case. They have no key and exclude no failure.
     """
-    texts = _passing(lab, _neighbours(case)) or _passing(lab, _other_modes(case, lab.passing))
+    texts = _passing(cache, _neighbours(case)) or _passing(cache, _other_modes(case, cache.passing))
     return [Condition(text, "", lambda _: True) for text in texts]
 
 
-def _passing(lab: Lab, neighbours: Iterator[tuple[str, Case]]) -> list[str]:
+def _passing(cache: ShrinkCache, neighbours: Iterator[tuple[str, Case]]) -> list[str]:
     probes = list(neighbours)[:_MOST_NEIGHBOURS]
-    outcomes = lab.outcomes([probe for _, probe in probes])
+    outcomes = cache.outcomes([probe for _, probe in probes])
     return list(dict.fromkeys(text for (text, _), outcome in zip(probes, outcomes, strict=True) if passed(outcome)))
 
 
@@ -136,10 +136,10 @@ def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
     yield from _of_autograd(case)
 
 
-def _sharded_at_all(lab: Lab, case: Case) -> list[Condition]:
+def _sharded_at_all(cache: ShrinkCache, case: Case) -> list[Condition]:
     """Replicating one tensor may only trade a failure for another."""
     text = " and ".join(f"{name} is {where}" for name, where in case.placement.items())
-    cured = passed(lab.outcomes([replace(case, placement={})])[0])
+    cured = passed(cache.outcomes([replace(case, placement={})])[0])
     return [Condition(text, "placed", lambda other: bool(other.placement))] * cured
 
 

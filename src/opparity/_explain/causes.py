@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from opparity._checks.outcome import Failure
 from opparity._core.errors import UsageError, summary
 from opparity._core.vocabulary import Check, Severity, rank
-from opparity._explain import company, edits, programs
+from opparity._explain import batch_interaction, edits, programs
 from opparity._explain.ablate import trigger_of
 from opparity._explain.conditions import Condition, Trigger
-from opparity._explain.lab import Budget, Evaluate, Lab
 from opparity._explain.shrink import Replay, Shrinker, complexity
+from opparity._explain.shrink_cache import Budget, Evaluate, ShrinkCache
 
 _SHRINKS_OF_A_KIND = 4
 _CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=40, cases=60)
@@ -104,31 +104,33 @@ class Explainer:
         budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)
         hangs = failure.mismatch.symptom == "timeout"
         evaluate = (hangs and self.impatient) or self.evaluate
-        lab = Lab(programs.guarded(evaluate, failure), failure, replace(budget, deadline=self.budget.deadline))
-        start = failure if hangs else self._alone(lab, failure)
-        together = start is None and failure.company and company.joined([failure.ran, *failure.company])
+        cache = ShrinkCache(
+            programs.guarded(evaluate, failure), failure, replace(budget, deadline=self.budget.deadline)
+        )
+        start = failure if hangs else self._alone(cache, failure)
+        together = start is None and failure.company and batch_interaction.joined([failure.ran, *failure.company])
         if together:
             # Candidates that shared a graph would keep each other company, so each gets its own.
-            singly = replace(lab.budget, width=1)
-            lab = Lab(lambda cases: [evaluate([case])[0] for case in cases], failure, singly)
-            start = self._alone(lab, replace(failure, case=together))
+            singly = replace(cache.budget, width=1)
+            cache = ShrinkCache(lambda cases: [evaluate([case])[0] for case in cases], failure, singly)
+            start = self._alone(cache, replace(failure, case=together))
         if self._late():
             return Cause(start or failure, _LATE)
         if start is None:
             return Cause(failure, Trigger(otherwise="intermittent: the same case did not fail again by itself"))
         if not self.shrink:
             return Cause(start, Trigger(otherwise="not looked for, because shrinking is off"))
-        best = Shrinker(lab, start, None if together else self.replay, self.free_shapes).run()
+        best = Shrinker(cache, start, None if together else self.replay, self.free_shapes).run()
         if best.company:
-            best = self._alone(lab, best) or start
-        if hangs and best is not start and not self._late() and self._alone(lab, best) is None:
+            best = self._alone(cache, best) or start
+        if hangs and best is not start and not self._late() and self._alone(cache, best) is None:
             return Cause(start, Trigger(otherwise="not found: smaller calls are slow, but finish within the limit"))
-        lab.extend(signatures=16, cases=200)
-        trigger = trigger_of(lab, best)
+        cache.extend(signatures=16, cases=200)
+        trigger = trigger_of(cache, best)
         if together and best.case.program and len(best.case.program.steps) > 1:
             trigger = Trigger([Condition("compiled in one graph with other calls", "company", lambda _: True)])
         if programs.is_generated(best.case):
-            trigger = programs.trigger(lab, best.case, trigger)
+            trigger = programs.trigger(cache, best.case, trigger)
         if hangs and not trigger.conditions:
             return Cause(best, Trigger(otherwise="not found in the few tries that a hang is given"))
         # A probe that was not run looks like one that did not pass, and a hang's last case has not had its full time.
@@ -137,9 +139,9 @@ class Explainer:
     def _late(self) -> bool:
         return self.budget.deadline is not None and time.monotonic() > self.budget.deadline
 
-    def _alone(self, lab: Lab, failure: Failure) -> Failure | None:
+    def _alone(self, cache: ShrinkCache, failure: Failure) -> Failure | None:
         """Batching changes fusion, so only a case that fails in a graph of its own counts."""
-        return lab.same_failure(self.evaluate([failure.case])[0])
+        return cache.same_failure(self.evaluate([failure.case])[0])
 
 
 def _priority(failure: Failure) -> tuple[object, ...]:

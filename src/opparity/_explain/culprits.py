@@ -15,18 +15,18 @@ from typing import Any
 import torch
 
 from opparity import _torch_private as private
+from opparity._aten.precision import wide
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import leaves, substitute
-from opparity._cases.material import Material
+from opparity._cases.observation import as_tensor, identical
 from opparity._checks import subject as subjects
 from opparity._checks.graph import Graph
 from opparity._checks.outcome import Failure
-from opparity._checks.portable import scaled_copy
-from opparity._checks.reference import Reference, Way
+from opparity._checks.reference import CallConvention, Reference
+from opparity._checks.repro_helpers import scaled_copy
 from opparity._checks.subject import Subject
 from opparity._core.known import DEATHS
 from opparity._explain import kernels
-from opparity._judge.observation import as_tensor, identical
-from opparity._judge.precision import wide
 from opparity._targets.base import Target
 from opparity._targets.eager import Eager
 
@@ -65,7 +65,7 @@ def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | 
     plain = type(target) is Eager and target.device == "cpu"
     try:
         with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
-            reference = Reference(subject, failure.ran, Way())
+            reference = Reference(subject, failure.ran, CallConvention())
             if failure.ran.placement:
                 return _on_ranks(subject, reference, target)
             return _search(reference, failure, None if plain else target)
@@ -199,7 +199,7 @@ def _in_one_graph(calls: Sequence[_Call], target: Target) -> Iterator[list[torch
         kwargs = substitute(call.kwargs, torch.device, lambda _: torch.device(target.device))
         part = subjects.for_inputs(_calling(call.op), call.args, kwargs, None, 0, "part")
         assert part.case is not None
-        members.append((part, part.case, Material.of(part.case)))
+        members.append((part, part.case, InputBuffers.of(part.case)))
     runs = Graph(target, members).run([material for *_, material in members], [{} for _ in members], 0) if calls else []
     for run in runs:
         yield [as_tensor(value) for value in run.of_kind("output").values()]

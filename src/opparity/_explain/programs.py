@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, Form, Program, Step, Tensor, Var, leaves, substitute
-from opparity._cases.material import Material
 from opparity._cases.values import with_values
 from opparity._catalog import aliasing, lookup
 from opparity._catalog.tracing import Composite, held
@@ -17,7 +17,7 @@ from opparity._core.vocabulary import Check
 from opparity._explain import edits
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.edits import Edit
-from opparity._explain.lab import Evaluate, Lab
+from opparity._explain.shrink_cache import Evaluate, ShrinkCache
 
 _VIEWS = {"getitem", "select", "transpose", "t", "permute", "movedim", "unsqueeze", "unflatten", "diagonal", "chunk"}
 _TRIED_AT_ONCE = 8
@@ -48,12 +48,12 @@ def guarded(evaluate: Evaluate, failure: Failure) -> Evaluate:
     return defined_only
 
 
-def reduced(lab: Lab, failure: Failure) -> Failure:
+def reduced(cache: ShrinkCache, failure: Failure) -> Failure:
     """The failure with as few steps as it needs: cut at the first wrong value, then take steps away."""
     best = replace(failure, case=failure.ran)
-    best = _first_failing(lab, best, [_plain(best)]) or best
-    best = _first_failing(lab, best, sorted(_prefixes(best), key=_length)) or best
-    while shorter := _first_failing(lab, best, sorted(_shorter(best), key=_length)):
+    best = _first_failing(cache, best, [_plain(best)]) or best
+    best = _first_failing(cache, best, sorted(_prefixes(best), key=_length)) or best
+    while shorter := _first_failing(cache, best, sorted(_shorter(best), key=_length)):
         best = shorter
     return best
 
@@ -76,9 +76,9 @@ def with_integers(case: Case, old: int, new: int) -> Case:
     return replace(case, program=replace(case.program, steps=tuple(map(renew, case.program.steps))))
 
 
-def trigger(lab: Lab, case: Case, found: Trigger) -> Trigger:
+def trigger(cache: ShrinkCache, case: Case, found: Trigger) -> Trigger:
     """The trigger with the program's operators in front. Those of a half-shrunk program would mislead."""
-    if lab.budget.deadline is not None and time.monotonic() > lab.budget.deadline:
+    if cache.budget.deadline is not None and time.monotonic() > cache.budget.deadline:
         return Trigger(otherwise="not found, because time ran out while the program was being shrunk")
     return Trigger([_condition(case), *found.conditions])
 
@@ -123,12 +123,12 @@ def _entry_for(name: str) -> tuple[str, Form] | None:
     return next(((op, form) for op, form in spellings if op in entries and form in entries[op].forms), None)
 
 
-def _first_failing(lab: Lab, best: Failure, candidates: Iterable[Case]) -> Failure | None:
+def _first_failing(cache: ShrinkCache, best: Failure, candidates: Iterable[Case]) -> Failure | None:
     distinct = {case.signature: case for case in candidates if case.signature != best.case.signature}
     cases = [case for case in distinct.values() if not is_generated(case) or _values(case, _device(best))]
-    width = min(lab.budget.width, _TRIED_AT_ONCE)
+    width = min(cache.budget.width, _TRIED_AT_ONCE)
     for start in range(0, len(cases), width):
-        if failure := next(filter(None, lab.failures(cases[start : start + width])), None):
+        if failure := next(filter(None, cache.failures(cases[start : start + width])), None):
             return failure
     return None
 
@@ -263,7 +263,7 @@ def _device(failure: Failure) -> str:
 
 def _values(case: Case, device: str) -> list[Any] | None:
     """Every value of a catalog program as it was when made. None if eager rejects it or leaves it undefined."""
-    tensors = Material(case.tensors).fresh(device).tensors
+    tensors = InputBuffers(case.tensors).fresh(device).tensors
     inputs = (tensors[name] for name in case.arguments)
     with torch.enable_grad():
         # Behind a producer, a write goes to its result and not to the leaf.

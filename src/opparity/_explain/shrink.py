@@ -18,7 +18,7 @@ from opparity._cases.values import allows, values_of, with_values
 from opparity._checks.outcome import Failure
 from opparity._explain import edits, programs
 from opparity._explain.edits import Edit
-from opparity._explain.lab import Lab
+from opparity._explain.shrink_cache import ShrinkCache
 
 Replay = Callable[[Mapping[str, int]], Case]
 Proposal = Callable[[Case], Sequence[Case | None]]
@@ -43,19 +43,19 @@ def complexity(case: Case) -> tuple[int, ...]:
 
 
 class Shrinker:
-    def __init__(self, lab: Lab, failure: Failure, replay: Replay | None, free_shapes: bool) -> None:
+    def __init__(self, cache: ShrinkCache, failure: Failure, replay: Replay | None, free_shapes: bool) -> None:
         """`replay` regenerates a call from its decisions. Without one that knows the shapes, they are `free_shapes`."""
         self.best = failure
-        self._lab, self._replay, self._free_shapes = lab, replay, free_shapes
+        self._cache, self._replay, self._free_shapes = cache, replay, free_shapes
         self._recipes = {name: t.values for name, t in failure.case.tensors.items() if isinstance(t.values, Drawn)}
 
     def run(self) -> Failure:
         if self.best.case.program:
             # Steps have a budget of their own, since what is left of them says more than any size.
-            budget = self._lab.budget
-            self._lab.extend(budget.signatures * 3 // 2, budget.cases)
-            self.best = programs.reduced(self._lab, self.best)
-            self._lab.extend(budget.signatures // 2, budget.cases)
+            budget = self._cache.budget
+            self._cache.extend(budget.signatures * 3 // 2, budget.cases)
+            self.best = programs.reduced(self._cache, self.best)
+            self._cache.extend(budget.signatures // 2, budget.cases)
         if self._replay and self.best.case.choices and self.best.case.invalid is None:
             self._until_stuck(self._simplest_decisions, self._commoner_decisions, self._smaller_decisions)
         self._until_stuck(self._plainer, self._smaller_shapes)
@@ -63,7 +63,7 @@ class Shrinker:
         return self.best
 
     def _until_stuck(self, *passes: Callable[[], None]) -> None:
-        for _ in range(2 if self._lab.budget.width > 1 else 5):
+        for _ in range(2 if self._cache.budget.width > 1 else 5):
             before = self.best
             for run in passes:
                 run()
@@ -155,24 +155,24 @@ class Shrinker:
 
     def _try_values(self, name: str, change: edits.Change) -> bool:
         candidate = edits.revalued(name, change)(self.best.case)
-        failure = candidate and self._lab.failures([candidate])[0]
+        failure = candidate and self._cache.failures([candidate])[0]
         self.best = failure or self.best
         return failure is not None
 
     def _descend(self, value: int, proposal: Callable[[int], Proposal]) -> None:
         """The smallest number that still fails: a ladder first, then the gap below the rung that held."""
         rungs = sorted({n for k in range(value.bit_length()) for n in (2**k, 2**k + 1) if n < value})
-        if self._lab.budget.width > 1:
+        if self._cache.budget.width > 1:
             rungs = [n for n in rungs if n & (n - 1) == 0 or n in (3, 17)]
         found = self._apply_first([proposal(rung) for rung in rungs])
         low = max((rung for rung in (rungs if found is None else rungs[:found])), default=0)
         high = value if found is None else rungs[found]
-        while high - low > 1 and (self._lab.budget.width == 1 or high <= 8):
+        while high - low > 1 and (self._cache.budget.width == 1 or high <= 8):
             middle = (low + high) // 2
             low, high = (middle, high) if self._apply_first([proposal(middle)]) is None else (low, middle)
 
     def _apply_first(self, proposals: Sequence[Proposal]) -> int | None:
-        width = max(1, self._lab.budget.width // 2)
+        width = max(1, self._cache.budget.width // 2)
         for start in range(0, len(proposals), width):
             for offset, failure in enumerate(self._attempt(proposals[start : start + width])):
                 if failure:
@@ -182,7 +182,7 @@ class Shrinker:
 
     def _apply_all(self, proposals: Sequence[Proposal]) -> None:
         """Try them side by side, then all the good ones at once, or failing that one after another."""
-        if self._lab.budget.width > 1:
+        if self._cache.budget.width > 1:
             good = [(proposal, f) for proposal, f in zip(proposals, self._attempt(proposals), strict=True) if f]
             proposals = [proposal for proposal, _ in good]
             if len(good) > 1 and self._apply_first([_chained(proposals)]) is not None:
@@ -193,9 +193,11 @@ class Shrinker:
     def _attempt(self, proposals: Sequence[Proposal]) -> list[Failure | None]:
         case = self.best.case
         groups = [[c for c in proposal(case) if c and complexity(c) < complexity(case)] for proposal in proposals]
-        if self._lab.budget.width > 1:
-            self._lab.outcomes([candidate for group in groups for candidate in group])
-        return [next((f for candidate in group if (f := self._lab.failures([candidate])[0])), None) for group in groups]
+        if self._cache.budget.width > 1:
+            self._cache.outcomes([candidate for group in groups for candidate in group])
+        return [
+            next((f for candidate in group if (f := self._cache.failures([candidate])[0])), None) for group in groups
+        ]
 
     def _deciding(self, key: str, value: int, also: Mapping[str, int] | None = None) -> Proposal:
         def propose(case: Case) -> Sequence[Case]:

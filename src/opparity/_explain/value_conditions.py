@@ -12,7 +12,7 @@ from opparity._cases.values import period_of, values_of
 from opparity._checks.outcome import Outcome
 from opparity._explain import edits
 from opparity._explain.conditions import Condition
-from opparity._explain.lab import Lab, passed
+from opparity._explain.shrink_cache import ShrinkCache, passed
 
 LARGE, SMALL = 8.0, 0.05
 
@@ -54,18 +54,18 @@ _FEATURES = (
 )
 
 
-def value_conditions(lab: Lab, case: Case) -> list[Condition]:
+def value_conditions(cache: ShrinkCache, case: Case) -> list[Condition]:
     conditions = []
     for name, spec in case.arguments.items():
         if spec.numel == 0 or spec.dtype == torch.bool or spec.dtype.is_complex:
             continue
         for feature in _features(spec):
-            if feature.present(_numbers(spec)).any() and _cured(lab, case, name, feature.treat):
+            if feature.present(_numbers(spec)).any() and _cured(cache, case, name, feature.treat):
                 # A large quotient is one cause, whichever operand makes it large.
                 text, by_size = feature.text.format(name), feature.key in ("large", "small")
                 if by_size:
-                    negative = feature.key == "large" and _cured(lab, case, name, _large_ones_positive)
-                    text = (f"{name} < -" if negative else text) + _threshold(lab, case, name, feature.key == "large")
+                    negative = feature.key == "large" and _cured(cache, case, name, _large_ones_positive)
+                    text = (f"{name} < -" if negative else text) + _threshold(cache, case, name, feature.key == "large")
                 conditions.append(
                     Condition(text, feature.key if by_size else f"{feature.key} {name}", _has(name, feature))
                 )
@@ -73,7 +73,7 @@ def value_conditions(lab: Lab, case: Case) -> list[Condition]:
     if conditions:
         return conditions
     redrawn = edits.redrawn(case)
-    if redrawn != case and passed(lab.outcomes([redrawn])[0]):
+    if redrawn != case and passed(cache.outcomes([redrawn])[0]):
         return [Condition(_particular_values(case), "values", lambda _: True)]
     return []
 
@@ -96,13 +96,13 @@ def _numbers(spec: Tensor) -> torch.Tensor:
     return (period_of(spec) if spec.numel > HUGE else values_of(spec)).double()
 
 
-def _cured(lab: Lab, case: Case, name: str, treat: edits.Change) -> bool:
-    return passed(_treated(lab, case, name, treat))
+def _cured(cache: ShrinkCache, case: Case, name: str, treat: edits.Change) -> bool:
+    return passed(_treated(cache, case, name, treat))
 
 
-def _treated(lab: Lab, case: Case, name: str, treat: edits.Change) -> Outcome | None:
+def _treated(cache: ShrinkCache, case: Case, name: str, treat: edits.Change) -> Outcome | None:
     probe = edits.revalued(name, lambda values: treat(values.double()))(case)
-    return None if probe is None else lab.outcomes([probe])[0]
+    return None if probe is None else cache.outcomes([probe])[0]
 
 
 def _has(name: str, feature: _Feature) -> Callable[[Case], bool]:
@@ -126,7 +126,7 @@ def _clamped(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
     return torch.where(values.isfinite(), values.sign() * values.abs().clamp(low, high), values)
 
 
-def _threshold(lab: Lab, case: Case, name: str, large: bool) -> str:
+def _threshold(cache: ShrinkCache, case: Case, name: str, large: bool) -> str:
     """The most extreme magnitude that does not fail, by bisection of its logarithm."""
     sizes = _numbers(case.tensors[name]).abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
@@ -136,7 +136,7 @@ def _threshold(lab: Lab, case: Case, name: str, large: bool) -> str:
             break
         middle = math.sqrt(good) * math.sqrt(bad)
         low, high = (0, middle) if large else (middle, math.inf)
-        outcome = _treated(lab, case, name, functools.partial(_clamped, low=low, high=high))
+        outcome = _treated(cache, case, name, functools.partial(_clamped, low=low, high=high))
         # Close to the threshold, a case is often undecided. The figure is where it starts to fail.
         cured = outcome is not None and outcome.failure is None
         good, bad = (middle, bad) if cured else (good, middle)

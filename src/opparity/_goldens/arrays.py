@@ -11,8 +11,8 @@ import torch
 from opparity._cases import layouts
 from opparity._cases.case import Tensor, dtype_name
 from opparity._cases.values import values_of, with_values
-from opparity._engine.limits import MOST_BYTES
 from opparity._goldens.schema import Array
+from opparity._pipeline.limits import MOST_BYTES
 
 _NATIVE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
 _NATIVE |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}

@@ -10,16 +10,16 @@ from opparity._cases.case import Case, dtype_name
 from opparity._cases.values import extreme, values_of
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core.vocabulary import Status, rank
-from opparity._engine.bench import Bench
-from opparity._engine.findings import finding_for
-from opparity._engine.journal import Shared
-from opparity._engine.lanes import Lane
-from opparity._engine.sources import Source
 from opparity._explain import traits
 from opparity._explain.causes import Cause
 from opparity._explain.conditions import Trigger
 from opparity._goldens import memory
-from opparity._store.records import Claim
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import Executor
+from opparity._pipeline.findings import finding_for
+from opparity._pipeline.run_log import RunState
+from opparity._pipeline.sources import Source
+from opparity._store.records import FindingRecord
 
 _TRIED_ALONE = 3
 
@@ -28,9 +28,9 @@ def claims(
     source: Source,
     judged: Sequence[tuple[Case, Outcome]],
     alone: Callable[[Case], Outcome],
-    shared: Shared,
-    lane: Lane,
-) -> tuple[Claim, ...]:
+    shared: RunState,
+    executor: Executor,
+) -> tuple[FindingRecord, ...]:
     """One for each way of failing. Its id does not depend on which of the cases fail."""
     kinds: dict[Any, list[tuple[Case, Failure]]] = {}
     for case, outcome in judged:
@@ -44,10 +44,12 @@ def claims(
         if shown is None:
             trigger = f"compiled in one graph with other calls; {trigger}"
         cause = Cause(shown or members[0][1], Trigger(otherwise=trigger), [failure for _, failure in members])
-        finding = finding_for(cause, source, shared.bench, cast(Lane, _AsReplayed(lane, source)), shared.folder)
+        finding = finding_for(
+            cause, source, shared.context, cast(Executor, _AsReplayed(executor, source)), shared.folder
+        )
         key = hashlib.sha256(repr((source.name, *map(str, kind))).encode()).hexdigest()[:16]
         scopes = traits.scopes_of(cause, ())
-        made.append(Claim(key, len(members), cause.severity, finding, scopes))
+        made.append(FindingRecord(key, len(members), cause.severity, finding, scopes))
     return tuple(made)
 
 
@@ -88,17 +90,17 @@ def _traits(case: Case) -> list[str]:
 
 
 class _AsReplayed:
-    """A lane on which a repro is written under the recorded seed, and run within the replay's limit on memory."""
+    """An executor on which a repro is written under the recorded seed, and run within the replay's limit on memory."""
 
-    def __init__(self, lane: Lane, source: Source) -> None:
-        self._lane, self._source = lane, source
+    def __init__(self, executor: Executor, source: Source) -> None:
+        self._executor, self._source = executor, source
 
     def call(self, method: Callable[..., Any], *args: Any) -> Any:
-        return self._lane.call(_as_replayed, self._source, method, *args)
+        return self._executor.call(_as_replayed, self._source, method, *args)
 
 
-def _as_replayed(bench: Bench, source: Source, method: Callable[..., Any], *args: Any) -> Any:
+def _as_replayed(context: RunContext, source: Source, method: Callable[..., Any], *args: Any) -> Any:
     memory.limit(0 if source.op else None)
-    twin = copy.copy(bench)
-    twin.settings = bench.settings if source.seed is None else replace(bench.settings, seed=source.seed)
+    twin = copy.copy(context)
+    twin.settings = context.settings if source.seed is None else replace(context.settings, seed=source.seed)
     return method(twin, *args)

@@ -8,9 +8,9 @@ import torch
 
 from opparity._cases import codec
 from opparity._cases.case import Case, Tensor
+from opparity._cases.observation import Slot
 from opparity._goldens import calls, schema
 from opparity._goldens.arrays import Reader
-from opparity._judge.observation import Slot
 
 
 @dataclass(frozen=True)

@@ -5,28 +5,30 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from opparity._engine.lanes import Lane
+from opparity._pipeline.executors import Executor
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 
-def spread(task: Callable[[Item, Lane], Answer], items: Sequence[Item], lanes: Sequence[Lane]) -> Iterator[Answer]:
-    """The answers, as they come. Closing the lanes ends whatever is still running."""
+def spread(
+    task: Callable[[Item, Executor], Answer], items: Sequence[Item], executors: Sequence[Executor]
+) -> Iterator[Answer]:
+    """The answers, as they come. Closing the executors ends whatever is still running."""
     work: queue.SimpleQueue[Item | None] = queue.SimpleQueue()
     answers: queue.SimpleQueue[Answer | BaseException] = queue.SimpleQueue()
-    for item in (*items, *[None] * len(lanes)):
+    for item in (*items, *[None] * len(executors)):
         work.put(item)
 
-    def serve(lane: Lane) -> None:
+    def serve(executor: Executor) -> None:
         try:
             while (item := work.get()) is not None:
-                answers.put(task(item, lane))
+                answers.put(task(item, executor))
         except BaseException as error:
             answers.put(error)
 
-    for lane in lanes[: len(items)]:
-        threading.Thread(target=serve, args=(lane,), daemon=True).start()
+    for executor in executors[: len(items)]:
+        threading.Thread(target=serve, args=(executor,), daemon=True).start()
     for _ in items:
         if isinstance(answer := answers.get(), BaseException):
             raise answer

@@ -14,15 +14,15 @@ from opparity._cases.generate import MOST_ELEMENTS, Key
 from opparity._checks.outcome import Outcome
 from opparity._core.errors import UsageError
 from opparity._core.vocabulary import Check, Status
-from opparity._engine import plan
-from opparity._engine.bench import Bench, Request
-from opparity._engine.lanes import Lane, Lost
-from opparity._engine.sources import Source
 from opparity._goldens import arrays, calls, schema
 from opparity._goldens.folder import MOST_UNPACKED, Recording
 from opparity._goldens.lanes import spread
 from opparity._goldens.recorder import TOO_LARGE, Record, Recorded
 from opparity._goldens.replayer import CHECKS
+from opparity._pipeline import plan
+from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline.executors import Executor, WorkerLost
+from opparity._pipeline.sources import Source
 
 DEFAULT_CASES = 40
 _ELEMENTS_FOR_EACH_CASE = 500
@@ -42,28 +42,30 @@ class Summary:
     """Of those, how many were opparity's own fault."""
 
 
-def run(sources: Sequence[Source], recording: Recording, bench: Bench, lanes: Sequence[Lane]) -> Iterator[Summary]:
+def run(
+    sources: Sequence[Source], recording: Recording, context: RunContext, executors: Sequence[Executor]
+) -> Iterator[Summary]:
     """Nothing takes effect until the recording is committed."""
     names = Counter(source.name for source in sources)
     if twice := [name for name, count in names.items() if count > 1]:
         raise UsageError(f"Two files are named {twice[0]}, and a golden goes by its file's name. Rename one.")
-    return spread(lambda source, lane: _record(source, recording, bench, lane), sources, lanes)
+    return spread(lambda source, executor: _record(source, recording, context, executor), sources, executors)
 
 
-def _record(source: Source, recording: Recording, bench: Bench, lane: Lane) -> Summary:
+def _record(source: Source, recording: Recording, context: RunContext, executor: Executor) -> Summary:
     golden = schema.Golden(
         kind="operator" if source.op else "file",
         name=source.name,
         revision=entry.revision if (entry := source.entry) else 0,
-        seed=bench.settings.seed,
+        seed=context.settings.seed,
         versions={"torch": str(torch.__version__), "opparity": metadata.version("opparity")},
         machine=schema.printable(f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"),
-        objects=[] if source.op else lane.call(_objects, source),
+        objects=[] if source.op else executor.call(_objects, source),
         cases=[],
     )
     if golden.name != schema.printable(golden.name):
         raise UsageError(f"The name {golden.name!r} cannot be stored. Rename the file.")
-    outcomes = list((_generated if source.op else _given)(source, golden, bench, lane))
+    outcomes = list((_generated if source.op else _given)(source, golden, context, executor))
     kept = [outcome for outcome in outcomes if isinstance(outcome, Recorded)]
     if sum(outcome.size for outcome in kept) > MOST_UNPACKED:
         raise UsageError(f"The golden of {source.name} would be too large to replay. Record fewer or smaller cases.")
@@ -75,15 +77,15 @@ def _record(source: Source, recording: Recording, bench: Bench, lane: Lane) -> S
     return Summary(source.name, len(kept), size, dict(reasons.most_common()), errors)
 
 
-def _generated(source: Source, golden: schema.Golden, bench: Bench, lane: Lane) -> Iterator[Outcome]:
+def _generated(source: Source, golden: schema.Golden, context: RunContext, executor: Executor) -> Iterator[Outcome]:
     """Each signature gets ordinary values and one hostile set. Draws that are left out are made up for."""
-    op, wanted = source.entry, bench.settings.cases or DEFAULT_CASES
+    op, wanted = source.entry, context.settings.cases or DEFAULT_CASES
     assert op is not None
     try:
-        dtypes = lane.call(plan.try_dtypes, source)
-    except Lost:
+        dtypes = executor.call(plan.try_dtypes, source)
+    except WorkerLost:
         dtypes = tuple(op.dtypes)
-    made = plan.for_op(source, op, bench, lambda cases, checks: _live(source, lane, cases, checks), dtypes)
+    made = plan.for_op(source, op, context, lambda cases, checks: _live(source, executor, cases, checks), dtypes)
     if made.space is None:
         yield Outcome(None, reason=made.notes[0] if made.notes else "none of the checks applies to it")
         return
@@ -96,7 +98,7 @@ def _generated(source: Source, golden: schema.Golden, bench: Bench, lane: Lane) 
         while kept < goal and drawn < _MOST_DRAWS_FOR_EACH_CASE * max(goal, 4):
             numbers = range(drawn, drawn := drawn + min(goal - kept, _CASES_IN_A_TASK))
             keys = tuple(Key(n // 2, n % 2 * (1 + n // 2 % 3)) for n in numbers)
-            outcomes = lane.evaluate(replace(job, items=keys, most_elements=most))
+            outcomes = executor.evaluate(replace(job, items=keys, most_elements=most))
             kept += sum(isinstance(outcome, Recorded) for outcome in outcomes)
             large |= any(outcome.reason == TOO_LARGE for outcome in outcomes)
             yield from outcomes
@@ -104,16 +106,16 @@ def _generated(source: Source, golden: schema.Golden, bench: Bench, lane: Lane) 
             return
 
 
-def _given(source: Source, golden: schema.Golden, bench: Bench, lane: Lane) -> Iterator[Outcome]:
-    subject = lane.call(Bench.given, source)
-    made = plan.for_inputs(subject, bench, lambda cases, checks: _live(source, lane, cases, checks))
+def _given(source: Source, golden: schema.Golden, context: RunContext, executor: Executor) -> Iterator[Outcome]:
+    subject = executor.call(RunContext.given, source)
+    made = plan.for_inputs(subject, context, lambda cases, checks: _live(source, executor, cases, checks))
     for case in made.cases:
-        yield from lane.evaluate(Record(source, made.checks & CHECKS, (case,), golden=golden))
+        yield from executor.evaluate(Record(source, made.checks & CHECKS, (case,), golden=golden))
 
 
-def _live(source: Source, lane: Lane, cases: Sequence[Case], checks: frozenset[Check]) -> list[Outcome]:
-    return lane.evaluate(Request(source, checks, tuple(cases), scope=source.name))
+def _live(source: Source, executor: Executor, cases: Sequence[Case], checks: frozenset[Check]) -> list[Outcome]:
+    return executor.evaluate(Request(source, checks, tuple(cases), scope=source.name))
 
 
-def _objects(bench: Bench, source: Source) -> list[str]:
-    return calls.kinds_of(bench.subject(source).objects)
+def _objects(context: RunContext, source: Source) -> list[str]:
+    return calls.kinds_of(context.subject(source).objects)

@@ -10,17 +10,17 @@ from opparity._cases.case import Case, Tensor
 from opparity._checks import errors
 from opparity._checks.assess import digest
 from opparity._checks.outcome import Outcome
-from opparity._checks.reference import Way, stage
+from opparity._checks.reference import CallConvention, stage
 from opparity._checks.runner import Pending, Runner, Watch
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
 from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._core.vocabulary import Check, Status
-from opparity._engine.bench import Bench, Job
-from opparity._goldens import calls, examples, freezing, schema
+from opparity._goldens import calls, examples, schema, store
 from opparity._goldens.arrays import Writer
-from opparity._goldens.replayer import CHECKS, Replayer
+from opparity._goldens.judging import CHECKS, Replayer
+from opparity._pipeline.context import Job, RunContext
 
 TOO_LARGE = "it is too large for a recording of this size"
 _STORING_SECONDS = 600
@@ -39,16 +39,16 @@ class Record(Job):
     """Without its cases."""
     most_elements: int | None = None
 
-    def perform(self, bench: Bench, watch: Watch | None) -> list[Outcome]:
-        return _Recorder(bench, self).evaluate(bench.subject(self.source), bench.cases(self), self.checks, watch)
+    def perform(self, context: RunContext, watch: Watch | None) -> list[Outcome]:
+        return _Recorder(context, self).evaluate(context.subject(self.source), context.cases(self), self.checks, watch)
 
 
 class _Recorder(Runner):
     """A runner that stops when the reference has run."""
 
-    def __init__(self, bench: Bench, job: Record) -> None:
-        super().__init__(bench.target, bench.settings)
-        self._bench, self._job = bench, job
+    def __init__(self, context: RunContext, job: Record) -> None:
+        super().__init__(context.target, context.settings)
+        self._context, self._job = context, job
 
     def is_plain_eager(self, subject: Subject) -> bool:
         return False
@@ -62,14 +62,14 @@ class _Recorder(Runner):
         outputs = started.reference.eager.of_kind("output").values()
         if self._too_large(sum(value.numel() for value in outputs if isinstance(value, torch.Tensor))):
             return Outcome(None, reason=TOO_LARGE)
-        self._bench.allow(max(self._bench.timeout or 0, _STORING_SECONDS))
+        self._context.allow(max(self._context.timeout or 0, _STORING_SECONDS))
         trial = self._trial(started)
-        return self._kept(started.subject, trial.case, lambda writer: freezing.example(trial, writer))
+        return self._kept(started.subject, trial.case, lambda writer: store.example(trial, writer))
 
     def _rejected(self, subject: Subject, case: Case, position: int, rejection: BaseException) -> Outcome:
         if case.invalid is None or not errors.is_refusal(case, rejection):
             return Outcome(None, reason=f"the reference raises {summary(rejection)}")
-        return self._kept(subject, case, lambda writer: freezing.rejection(case, rejection, writer))
+        return self._kept(subject, case, lambda writer: store.rejection(case, rejection, writer))
 
     def _too_large(self, elements: int) -> bool:
         return self._job.most_elements is not None and elements > self._job.most_elements
@@ -77,11 +77,11 @@ class _Recorder(Runner):
     def _trial(self, started: Pending) -> Trial:
         subject, reference = started.subject, started.reference
         got = reference.eager
-        if subject.user_reference or reference.way.convert:
+        if subject.user_reference or reference.convention.convert:
             # The dtypes of the subject's own results say how far it may round, where it runs on this machine.
             got = replace(got, seen={})
             with contextlib.suppress(Exception):
-                got = stage(subject, subject.function, reference.case, reference.material, Way())
+                got = stage(subject, subject.function, reference.case, reference.material, CallConvention())
                 execute_alone(got, reference.case.seed)
             subject.restore()
         setting = (self._target, self._settings, self._grants)

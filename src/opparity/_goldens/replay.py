@@ -13,19 +13,19 @@ from opparity._core import events
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._core.vocabulary import Check, Status
-from opparity._engine import known, plan
-from opparity._engine.bench import Bench, Request, filed
-from opparity._engine.journal import Journal, Shared
-from opparity._engine.lanes import Lane
-from opparity._engine.sources import Source
-from opparity._engine.tally import batch_of
 from opparity._goldens import calls, causes, folder
 from opparity._goldens.examples import Example
 from opparity._goldens.folder import Damaged, Loaded
 from opparity._goldens.lanes import spread
 from opparity._goldens.replayer import CHECKS, Replay, checks_for, fitted
 from opparity._goldens.selection import Entry
-from opparity._store.records import Batch, Claim, Finished, Planned
+from opparity._pipeline import known, plan
+from opparity._pipeline.batches import batch_of
+from opparity._pipeline.context import Request, RunContext, filed
+from opparity._pipeline.executors import Executor
+from opparity._pipeline.run_log import RunLog, RunState
+from opparity._pipeline.sources import Source
+from opparity._store.records import Batch, FindingRecord, Finished, Planned
 
 _CASES_IN_A_TASK = 200
 _BYTES_IN_A_TASK = 256 * 2**20
@@ -34,29 +34,29 @@ _BYTES_IN_A_TASK = 256 * 2**20
 @dataclass(frozen=True)
 class _Done:
     batch: Batch
-    claims: tuple[Claim, ...] = ()
+    claims: tuple[FindingRecord, ...] = ()
     damage: Damaged | None = None
 
 
 def run(
-    entries: Sequence[Entry], shared: Shared, lanes: Sequence[Lane], notes: Sequence[str]
+    entries: Sequence[Entry], shared: RunState, executors: Sequence[Executor], notes: Sequence[str]
 ) -> tuple[Result, list[Damaged]]:
-    journal, damaged = Journal([entry.source.name for entry in entries], shared), []
+    run_log, damaged = RunLog([entry.source.name for entry in entries], shared), []
     shared.emit(events.Planned(sum(entry.cases for entry in entries)))
-    for done in spread(lambda entry, lane: _replay(entry, shared, lane), entries, lanes):
+    for done in spread(lambda entry, executor: _replay(entry, shared, executor), entries, executors):
         name, drawn = done.batch.subject, done.batch.drawn
         damaged += [done.damage] if done.damage else []
-        journal.write(Planned(name, drawn, notes=(str(done.damage),) * bool(done.damage)))
-        journal.write(structs.replace(done.batch, elapsed=journal.elapsed))
-        journal.write(Finished(name, drawn, journal.elapsed, done.claims))
+        run_log.write(Planned(name, drawn, notes=(str(done.damage),) * bool(done.damage)))
+        run_log.write(structs.replace(done.batch, elapsed=run_log.elapsed))
+        run_log.write(Finished(name, drawn, run_log.elapsed, done.claims))
         findings = tuple(claim.finding for claim in done.claims if claim.finding)
         shared.emit(events.Judged(name, drawn))
-        shared.emit(events.Finished(name, dict(journal.ledger.tallies[name].counts), findings))
-    return journal.ledger.result(shared.bench.settings, notes), sorted(damaged, key=str)
+        shared.emit(events.Finished(name, dict(run_log.totals.tallies[name].counts), findings))
+    return run_log.totals.result(shared.context.settings, notes), sorted(damaged, key=str)
 
 
-def _replay(entry: Entry, shared: Shared, lane: Lane) -> _Done:
-    began, source, bench = time.monotonic(), entry.source, shared.bench
+def _replay(entry: Entry, shared: RunState, executor: Executor) -> _Done:
+    began, source, context = time.monotonic(), entry.source, shared.context
     if isinstance(entry.obstacle, str):
         return _Done(
             batch_of(source.name, 0, [Outcome(Status.UNSUPPORTED, reason=entry.obstacle)] * entry.cases, set())
@@ -69,29 +69,29 @@ def _replay(entry: Entry, shared: Shared, lane: Lane) -> _Done:
         return _Done(
             batch_of(source.name, 0, [Outcome(Status.ERROR, reason="its golden is damaged")], set()), (), damage
         )
-    checks = checks_for(bench.settings, bench.target)
-    pairs, left_out = _chosen(loaded, source, bench, lane, checks)
-    outcomes = [outcome for part in _parts(pairs) for outcome in lane.evaluate(_job(source, checks, part))]
+    checks = checks_for(context.settings, context.target)
+    pairs, left_out = _chosen(loaded, source, context, executor, checks)
+    outcomes = [outcome for part in _parts(pairs) for outcome in executor.evaluate(_job(source, checks, part))]
     request = Request(source, checks, tuple(case for case, _ in pairs))
-    outcomes, tried = known.sifted(outcomes, request, source.name, bench.settings, lane)
+    outcomes, tried = known.sifted(outcomes, request, source.name, context.settings, executor)
     batch = batch_of(source.name, 0, [*outcomes, *left_out], set())
     batch = structs.replace(batch, seconds=round(time.monotonic() - began, 4), failures=None, tried=tried)
 
     def alone(case: Case) -> Outcome:
-        return lane.evaluate(_job(source, checks, [pair for pair in pairs if pair[0] is case]))[0]
+        return executor.evaluate(_job(source, checks, [pair for pair in pairs if pair[0] is case]))[0]
 
     judged = [(case, outcome) for (case, _), outcome in zip(pairs, outcomes, strict=True)]
-    return _Done(batch, causes.claims(source, judged, alone, shared, lane))
+    return _Done(batch, causes.claims(source, judged, alone, shared, executor))
 
 
 def _chosen(
-    loaded: Loaded, source: Source, bench: Bench, lane: Lane, checks: frozenset[Check]
+    loaded: Loaded, source: Source, context: RunContext, executor: Executor, checks: frozenset[Check]
 ) -> tuple[list[tuple[Case, Example]], list[Outcome]]:
     """The cases to run, and the outcomes of the others. What the user's own flags leave out is not a case."""
-    settings, op = bench.settings, source.entry
+    settings, op = context.settings, source.entry
     dtypes = plan.dtypes_named(settings.dtypes) if settings.dtypes and op else None
     if op is None:
-        _verify_arguments(loaded, source, lane)
+        _verify_arguments(loaded, source, executor)
     pairs: list[tuple[Case, Example]] = []
     left_out: list[Outcome] = []
     for example in loaded.examples:
@@ -99,7 +99,7 @@ def _chosen(
         if dtypes and case.dtype is not None and case.dtype not in dtypes:
             continue
         foreign = op is not None and case.form not in op.forms
-        fit = "the catalog does not have this form" if foreign else fitted(case, checks, bench.target, source)
+        fit = "the catalog does not have this form" if foreign else fitted(case, checks, context.target, source)
         if isinstance(fit, Case):
             pairs.append((fit, example))
         else:
@@ -108,8 +108,8 @@ def _chosen(
     return pairs, left_out
 
 
-def _verify_arguments(loaded: Loaded, source: Source, lane: Lane) -> None:
-    objects, texts = lane.call(_arguments_now, source)
+def _verify_arguments(loaded: Loaded, source: Source, executor: Executor) -> None:
+    objects, texts = executor.call(_arguments_now, source)
     if objects != loaded.golden.objects:
         before, now = (", ".join(kinds) or "none" for kinds in (loaded.golden.objects, objects))
         cause = f"its arguments that are not data were {before}, and are now {now}"
@@ -120,8 +120,8 @@ def _verify_arguments(loaded: Loaded, source: Source, lane: Lane) -> None:
     raise UsageError(f"{source.name} does not fit its golden: {cause}. Restore that argument, or record it again.")
 
 
-def _arguments_now(bench: Bench, source: Source) -> tuple[list[str], set[str | bytes]]:
-    subject = bench.subject(source)
+def _arguments_now(context: RunContext, source: Source) -> tuple[list[str], set[str | bytes]]:
+    subject = context.subject(source)
     assert subject.case is not None
     return calls.kinds_of(subject.objects), calls.texts_in(subject.case)
 

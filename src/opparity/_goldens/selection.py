@@ -9,9 +9,9 @@ from pathlib import Path
 from opparity._catalog import lookup
 from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError, unknown
-from opparity._engine.sources import Source
 from opparity._goldens import folder
 from opparity._goldens.folder import Damaged, Files
+from opparity._pipeline.sources import Source
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from opparity._judge.envelope import WIDTH
-from opparity._judge.noise import all_finite
-from opparity._judge.precision import accumulator, inexact, unit
+from opparity._aten.precision import accumulator, inexact, unit
+from opparity._reference.envelope import WIDTH
+from opparity._reference.noise import all_finite
 
 LIBRARY_UNITS = 16
 """Good vector libraries are up to about 4 ulps off in one function, and many operators call two."""

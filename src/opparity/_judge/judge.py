@@ -5,6 +5,8 @@ from functools import cached_property
 
 import torch
 
+from opparity._aten.precision import AllowedPrecision, accumulator, inexact, unit, wide
+from opparity._cases.observation import Experiment, Observation, Slot, as_tensor, identical
 from opparity._cases.values import extreme
 from opparity._core.settings import Settings
 from opparity._judge.comparison import (
@@ -18,13 +20,11 @@ from opparity._judge.comparison import (
     resolution_of,
     slack_of,
 )
-from opparity._judge.doubts import EMPTY_ROW, FLUSHED
-from opparity._judge.envelope import Envelope
-from opparity._judge.noise import rms
-from opparity._judge.observation import Experiment, Observation, Slot, as_tensor, identical
-from opparity._judge.oracles import Oracle, oracle_for
-from opparity._judge.precision import Grants, accumulator, inexact, unit, wide
-from opparity._judge.python_numbers import in_single_precision
+from opparity._reference.doubts import EMPTY_ROW, FLUSHED
+from opparity._reference.envelope import Envelope
+from opparity._reference.noise import rms
+from opparity._reference.oracles import Oracle, oracle_for
+from opparity._reference.python_numbers import in_single_precision
 
 SWAMPED = "rounding error is as large as the result"
 _OTHER_LIBRARY = 1e-9
@@ -59,7 +59,7 @@ class Judge:
         eager: Observation | None,
         inputs: dict[str, torch.Tensor],
         settings: Settings,
-        grants: Grants,
+        grants: AllowedPrecision,
         seed: int,
     ) -> None:
         """`eager` is None when it is eager itself that is being judged."""

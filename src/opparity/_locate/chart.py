@@ -6,14 +6,14 @@ from dataclasses import replace
 from opparity._cases.case import Case
 from opparity._checks.outcome import Outcome
 from opparity._checks.runner import Runner
-from opparity._core.evidence import Stop
+from opparity._core.measurements import Stop
 from opparity._core.vocabulary import Check, Status
-from opparity._engine.bench import Bench, Filed
-from opparity._engine.lanes import Lane, Lost
-from opparity._engine.sources import Source
-from opparity._engine.tally import batch_of
 from opparity._locate import operators
 from opparity._locate.trace import Operation, Trace
+from opparity._pipeline.batches import batch_of
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import Executor, WorkerLost
+from opparity._pipeline.sources import Source
 from opparity._store.records import Cell
 
 WHOLE = "(the whole model)"
@@ -32,26 +32,26 @@ class Chart:
     def cells(self) -> dict[str, tuple[Cell, ...]]:
         return {name: batch_of(name, 0, outcomes, set()).cells for name, outcomes in self._outcomes.items()}
 
-    def measure(self, trace: Trace, outcomes: Mapping[Operation, Outcome], lane: Lane) -> None:
+    def measure(self, trace: Trace, outcomes: Mapping[Operation, Outcome], executor: Executor) -> None:
         """A verdict of pass says nothing of the error's size, so those calls are run once more."""
         errors: dict[Operation, tuple[float | None, str]] = {}
-        for helping, cases in operators.helpings(trace, [op for op, seen in outcomes.items() if seen.status in _RAN]):
+        for chunk, cases in operators.chunks(trace, [op for op, seen in outcomes.items() if seen.status in _RAN]):
             try:
-                errors |= zip(helping, lane.call(_errors_of, cases), strict=True)
-            except Lost:
+                errors |= zip(chunk, executor.call(_errors_of, cases), strict=True)
+            except WorkerLost:
                 continue
         self.path = tuple(_stop(op, seen, errors.get(op)) for op, seen in outcomes.items() if seen.status)
         for operation, outcome in outcomes.items():
             self.count(operation.name, outcome)
 
 
-def _errors_of(bench: Bench, cases: Sequence[Case]) -> list[tuple[float | None, str]]:
+def _errors_of(context: RunContext, cases: Sequence[Case]) -> list[tuple[float | None, str]]:
     """With no tolerance at all, any difference fails, and a failure carries its size."""
-    runner = Runner(bench.target, replace(bench.settings, rtol=0.0, atol=0.0))
-    seconds = (bench.timeout or 0) + bench.target.compile_seconds
-    plain = [bench.target.variants(case)[0] for case in cases]
-    subject = bench.subject(Source(cases[0].op))
-    outcomes = runner.evaluate(subject, plain, frozenset({Check.FORWARD}), lambda *_: bench.allow(seconds))
+    runner = Runner(context.target, replace(context.settings, rtol=0.0, atol=0.0))
+    seconds = (context.timeout or 0) + context.target.compile_seconds
+    plain = [context.target.variants(case)[0] for case in cases]
+    subject = context.subject(Source(cases[0].op))
+    outcomes = runner.evaluate(subject, plain, frozenset({Check.FORWARD}), lambda *_: context.allow(seconds))
     return [_error_in(outcome) for outcome in outcomes]
 
 
@@ -67,5 +67,4 @@ def _stop(operation: Operation, outcome: Outcome, measured: tuple[float | None, 
     assert outcome.status is not None
     error, remark = _error_in(outcome) if outcome.failure else measured or (None, "")
     remark = outcome.failure.mismatch.message if outcome.failure else outcome.reason or remark
-    dtype = outcome.dtype if isinstance(outcome, Filed) else ""
-    return Stop(operation.name, *operation.place, dtype, outcome.status, error, remark)
+    return Stop(operation.name, *operation.place, outcome.dtype, outcome.status, error, remark)

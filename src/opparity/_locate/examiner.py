@@ -1,4 +1,4 @@
-"""Has cases judged on a lane, keeps count of them, and turns their failures into findings."""
+"""Has cases judged on an executor, keeps count of them, and turns their failures into findings."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,29 +7,29 @@ from opparity._cases.case import Case, Drawn, Tensor
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core.result import Finding
 from opparity._core.vocabulary import Check, Status
-from opparity._engine.bench import Bench, Request
-from opparity._engine.findings import ReproFolder, finding_for
-from opparity._engine.lanes import Lane, LocalLane
-from opparity._engine.sources import Source
-from opparity._engine.tally import Tally
 from opparity._explain import programs
 from opparity._explain.causes import Cause, Explainer
-from opparity._explain.lab import Budget
+from opparity._explain.shrink_cache import Budget
 from opparity._locate import parts
+from opparity._pipeline.batches import Tally
+from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline.executors import Executor, InProcessExecutor
+from opparity._pipeline.findings import ReproFolder, finding_for
+from opparity._pipeline.sources import Source
 from opparity._repro.literals import INLINE_ELEMENTS
 
 _WORST_FIRST = (Status.CRASH, Status.TIMEOUT, Status.FAIL, Status.ERROR, Status.INCONCLUSIVE, Status.PASS)
 
 
 class Examiner:
-    def __init__(self, bench: Bench, lane: Lane, folder: ReproFolder, checks: frozenset[Check]) -> None:
-        self.bench, self.checks, self.tally = bench, checks, Tally()
-        self._lane, self._folder = lane, folder
+    def __init__(self, context: RunContext, executor: Executor, folder: ReproFolder, checks: frozenset[Check]) -> None:
+        self.context, self.checks, self.tally = context, checks, Tally()
+        self._executor, self._folder = executor, folder
         self._scope = 0
 
     def judge(self, source: Source, cases: Sequence[Case]) -> list[Outcome]:
         """For each case, the worst outcome among the target's own variants of it, such as its shardings."""
-        variants = [self.bench.target.variants(case) for case in cases]
+        variants = [self.context.target.variants(case) for case in cases]
         outcomes = iter(self._evaluate(source, [variant for group in variants for variant in group]))
         return [min([next(outcomes) for _ in group], key=_rank) for group in variants]
 
@@ -50,22 +50,22 @@ class Examiner:
     def explain(self, name: str, failures: Sequence[Failure]) -> Iterator[tuple[Finding, list[int]]]:
         """Each cause, shrunk and with a repro, and the positions of the failures that are put down to it."""
         source, failures = self._as_plain_calls(failures)
-        target, positions = self.bench.target, {id(failure): number for number, failure in enumerate(failures)}
+        target, positions = self.context.target, {id(failure): number for number, failure in enumerate(failures)}
         budget = Budget(32, 400, target.batch_size) if target.batch_size > 1 else Budget(300, 800)
         explainer = Explainer(
-            lambda cases: self._evaluate(source, cases), budget, None, True, self.bench.settings.shrink
+            lambda cases: self._evaluate(source, cases), budget, None, True, self.context.settings.shrink
         )
         for cause in explainer.causes(failures):
             failure = _without_holder(self._with_generated_values(source, cause.failure))
-            named = Source(live=replace(self.bench.subject(Source(failure.case.op)), name=name))
+            named = Source(live=replace(self.context.subject(Source(failure.case.op)), name=name))
             cause = replace(cause, failure=failure)
             yield self.report(cause, named), [positions[id(member)] for member in cause.members]
 
     def report(self, cause: Cause, source: Source) -> Finding:
-        return finding_for(cause, source, self.bench, LocalLane(self.bench), self._folder)
+        return finding_for(cause, source, self.context, InProcessExecutor(self.context), self._folder)
 
     def _evaluate(self, source: Source, cases: Sequence[Case]) -> list[Outcome]:
-        return self._lane.evaluate(Request(source, self.checks, tuple(cases), scope=f"stage {self._scope}"))
+        return self._executor.evaluate(Request(source, self.checks, tuple(cases), scope=f"stage {self._scope}"))
 
     def _as_plain_calls(self, failures: Sequence[Failure]) -> tuple[Source, Sequence[Failure]]:
         """A catalog operator's own case has its keywords ablated, and a repro that reads as the model does."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core.vocabulary import Status
-from opparity._engine.sources import Source
 from opparity._locate import parts
 from opparity._locate.examiner import Examiner
 from opparity._locate.parts import Part
 from opparity._locate.trace import Operation, Trace
+from opparity._pipeline.sources import Source
 
 _MOST_SEARCHES = 6
 _WINDOW, _OVERLAP = 24, 4

@@ -11,22 +11,22 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opparity._cases import given
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Backward, Case, Domain, Drawn, Program, Step, Tensor, Var, leaves, substitute
-from opparity._cases.material import Material
 from opparity._checks.outcome import Failure
-from opparity._checks.reference import Way, stage
+from opparity._checks.reference import CallConvention, stage
 from opparity._checks.subject import Subject
 from opparity._core.result import Result
 from opparity._core.vocabulary import Check
-from opparity._engine import plan
-from opparity._engine.bench import Bench
-from opparity._engine.findings import ReproFolder
-from opparity._engine.lanes import Lane
-from opparity._engine.tally import result_of
 from opparity._explain import edits
 from opparity._locate import parts, watching
 from opparity._locate.chart import Chart
 from opparity._locate.examiner import Examiner
+from opparity._pipeline import plan
+from opparity._pipeline.batches import result_of
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import Executor
+from opparity._pipeline.findings import ReproFolder
 
 _KEPT_ELEMENTS = 2**16
 """Of a larger floating-point tensor, only the range of its values is kept."""
@@ -85,7 +85,7 @@ class Collector(TorchFunctionMode):
 def run_subject(subject: Subject, collector: Collector) -> None:
     """Collects the calls of a subject on its own inputs, without those that set it up."""
     assert subject.case is not None
-    run = stage(subject, subject.function, subject.case, Material.of(subject.case), Way())
+    run = stage(subject, subject.function, subject.case, InputBuffers.of(subject.case), CallConvention())
     with collector.collecting():
         run.call.forward(*run.arguments)
 
@@ -121,10 +121,12 @@ def _case(
     return case if takes else edits.without_backward(case)
 
 
-def check(calls: Sequence[Case], bench: Bench, lane: Lane, folder: ReproFolder, chart: Chart | None = None) -> Result:
-    settings, target = bench.settings, bench.target
+def check(
+    calls: Sequence[Case], context: RunContext, executor: Executor, folder: ReproFolder, chart: Chart | None = None
+) -> Result:
+    settings, target = context.settings, context.target
     checks = plan.checks_for(settings, target) & (settings.checks or {Check.FORWARD, Check.GRADIENT})
-    examiner = Examiner(bench, lane, folder, checks)
+    examiner = Examiner(context, executor, folder, checks)
     if settings.dtypes is not None:
         calls = [case for case in calls if case.dtype in plan.dtypes_named(settings.dtypes)]
     if Check.GRADIENT not in checks:
@@ -142,7 +144,7 @@ def check(calls: Sequence[Case], bench: Bench, lane: Lane, folder: ReproFolder, 
     findings = [finding for name, failed in failures.items() for finding, _ in examiner.explain(name, failed)]
     names = {case.program.steps[-1].op for case in calls if case.program}
     note = f"the workload made {len(calls)} distinct calls of {len(names)} operators"
-    return result_of({"workload": examiner.tally}, findings, settings, [note, *bench.runner.notes])
+    return result_of({"workload": examiner.tally}, findings, settings, [note, *context.runner.notes])
 
 
 def _drawn(case: Case, draw: int, seed: int) -> Case:

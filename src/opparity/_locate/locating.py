@@ -12,11 +12,6 @@ from opparity._checks.outcome import Failure, Outcome
 from opparity._core.errors import UsageError, summary
 from opparity._core.result import Finding, Result
 from opparity._core.vocabulary import Check, Status
-from opparity._engine.bench import Bench
-from opparity._engine.findings import ReproFolder
-from opparity._engine.lanes import Lane
-from opparity._engine.sources import Source
-from opparity._engine.tally import result_of
 from opparity._explain import edits
 from opparity._explain.causes import Cause
 from opparity._explain.conditions import Trigger
@@ -26,6 +21,11 @@ from opparity._locate.examiner import Examiner
 from opparity._locate.parts import Part
 from opparity._locate.recording import record
 from opparity._locate.trace import Operation, Trace
+from opparity._pipeline.batches import result_of
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import Executor
+from opparity._pipeline.findings import ReproFolder
+from opparity._pipeline.sources import Source
 
 Progress = Callable[[str], None]
 _OPTIONS_OF_A_WHOLE = ("plan", "placements")
@@ -34,17 +34,17 @@ _NO_PART = "the whole model fails, but no operator or subgraph of it does when i
 
 def locate(
     source: Source,
-    bench: Bench,
-    lane: Lane,
+    context: RunContext,
+    executor: Executor,
     folder: ReproFolder,
     backward: bool,
     say: Progress = lambda _: None,
     chart: Chart | None = None,
 ) -> Result:
     """A `chart` is filled in for a report, at the cost of running the operators again."""
-    subject, target = bench.subject(source), bench.target
+    subject, target = context.subject(source), context.target
     if backward and Check.GRADIENT not in target.checks:
-        raise UsageError(f"The {bench.settings.target} target computes no gradients, so it has no backward pass.")
+        raise UsageError(f"The {context.settings.target} target computes no gradients, so it has no backward pass.")
     if tied := [name for name in _OPTIONS_OF_A_WHOLE if target.options.get(name) is not None]:
         raise UsageError(
             f"The target option {tied[0]} names the model's own tensors, so it cannot apply to the model's parts. "
@@ -59,7 +59,7 @@ def locate(
             f"{source.name} does not run in eager on the CPU: {summary(error.__cause__ or error)}"
         ) from error
     checks = frozenset({Check.FORWARD, *[Check.GRADIENT] * backward})
-    examiner = Examiner(bench, lane, folder, checks | (target.checks & {Check.MUTATION}))
+    examiner = Examiner(context, executor, folder, checks | (target.checks & {Check.MUTATION}))
 
     say("judging the whole model")
     (whole,) = examiner.judge(source, [replace(case, measure=True)])
@@ -88,7 +88,7 @@ def locate(
     if chart:
         say("measuring the error of each operator")
         chart.count(WHOLE, whole)
-        chart.measure(trace, outcomes, lane)
+        chart.measure(trace, outcomes, executor)
     notes = [_verdict(whole, bool(findings)), *notes, *_on_the_target(outcomes), *_unchecked(trace), *search.notes]
     return _result(examiner, whole, outcomes, [f for _, f in sorted(findings, key=lambda pair: pair[0])], notes)
 
@@ -168,10 +168,10 @@ def _result(
     found: Sequence[Finding],
     notes: list[str],
 ) -> Result:
-    tally, bench = examiner.tally, examiner.bench
+    tally, context = examiner.tally, examiner.context
     for outcome in (whole, *outcomes.values()):
         tally.add(outcome)
-    result = result_of({"model": tally}, found, bench.settings, [*notes, *bench.runner.notes])
+    result = result_of({"model": tally}, found, context.settings, [*notes, *context.runner.notes])
     # The parts cannot vouch for a model that the target declines because of one of them.
     declined = whole.status is Status.UNSUPPORTED and tally.counts[Status.UNSUPPORTED] > 1
     return replace(result, status=Status.UNSUPPORTED) if result.ok and declined else result

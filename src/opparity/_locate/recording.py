@@ -9,9 +9,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opparity import _torch_private as private
 from opparity._cases import given
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, Tensor, Var, leaves, substitute
-from opparity._cases.material import Material
-from opparity._checks.reference import Way, stage
+from opparity._checks.reference import CallConvention, stage
 from opparity._checks.runs import Cotangents, Run, execute
 from opparity._checks.subject import Subject
 from opparity._locate import watching
@@ -22,7 +22,7 @@ from opparity._locate.trace import Operation, Trace
 
 def record(subject: Subject, case: Case) -> tuple[Trace, list[str]]:
     """The trace, and notes on where non-finite values first appear. The model runs on copies, on the CPU."""
-    run = stage(subject, subject.function, case, Material.of(case), Way())
+    run = stage(subject, subject.function, case, InputBuffers.of(case), CallConvention())
     recorder = _Recorder(run)
 
     def forward(*tensors: torch.Tensor) -> list[Any]:

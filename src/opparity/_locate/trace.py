@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Step, Tensor, Var, leaves, substitute
-from opparity._cases.material import Material
 from opparity._checks.runs import seed_everything
 from opparity._locate.places import Place
 from opparity._locate.watching import tensors_in
@@ -81,7 +81,7 @@ class Trace:
         for operation in self.operations[: max((stop.index + 1 for stop in stops), default=0)]:
             for value in operation.reads:
                 if value not in live:
-                    live[value] = Material({"": self.values[value]}).fresh().tensors[""].detach()
+                    live[value] = InputBuffers({"": self.values[value]}).fresh().tensors[""].detach()
             if operation in stops:
                 yield operation, {value: live[value] for value in operation.reads}
             self._run(operation, live)

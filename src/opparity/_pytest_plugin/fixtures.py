@@ -17,13 +17,13 @@ from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._core.settings import Keywords, Settings
 from opparity._core.vocabulary import Status
-from opparity._engine import plan
-from opparity._engine.sources import Source
+from opparity._pipeline import plan
+from opparity._pipeline.sources import Source
 from opparity._pytest_plugin.selection import Selected
 from opparity._pytest_plugin.session import Session, plainly
 from opparity._pytest_plugin.staleness import Row
 from opparity._store import proposals
-from opparity._store.ledger import Ledger
+from opparity._store.totals import RunTotals
 
 Function = Callable[..., Any]
 
@@ -91,22 +91,22 @@ class Parity:
         session, notes = self._session, self._session.notes(self._item)
         with _api.undisturbed(settings.device):
             if apart and subject.op is not None and session.worker.has(subject.op, settings):
-                ledger, remarks = session.worker.run(Source(subject.op.name), settings, notes.folder)
+                totals, remarks = session.worker.run(Source(subject.op.name), settings, notes.folder)
             else:
-                ledger, remarks = _api.run_here(subject, settings, notes.folder, session.imports)
-        notes.tried += _rows(ledger, settings, session.fails_on_stale)
-        self._last = ledger, settings
-        return replace(ledger.result(settings, remarks), stale=())
+                totals, remarks = _api.run_here(subject, settings, notes.folder, session.imports)
+        notes.tried += _rows(totals, settings, session.fails_on_stale)
+        self._last = totals, settings
+        return replace(totals.result(settings, remarks), stale=())
 
     def _conclude(self, result: Result) -> Result:
         __tracebackhide__ = True
-        ledger, settings = self._last
+        totals, settings = self._last
         if result.status is Status.UNSUPPORTED:
             reasons = [note for note in result.notes if note != settings.origin]
             pytest.skip(f"unsupported on {settings.target}, {settings.device}: {'; '.join(reasons) or 'no case ran'}")
         if not result.ok:
             pytest.fail(f"{result}\nseed: {settings.seed}{self._advice(result)}", pytrace=False)
-        (tally,) = ledger.tallies.values()
+        (tally,) = totals.tallies.values()
         met = (entry for number, entry in enumerate(settings.known) if tally.known_failed[number])
         self._session.notes(self._item).known += [entry.reason for entry in met]
         if result.findings:
@@ -115,10 +115,10 @@ class Parity:
 
     def _advice(self, result: Result) -> str:
         """An entry for a lambda would cover every other lambda too."""
-        ledger, settings = self._last
-        if not result.findings or "<lambda>" in ledger.tallies:
+        totals, settings = self._last
+        if not result.findings or "<lambda>" in totals.tallies:
             return ""
-        file, entries = self._session.file, proposals.entries_for(ledger, settings, {"torch": torch.__version__})
+        file, entries = self._session.file, proposals.entries_for(totals, settings, {"torch": torch.__version__})
         return f"\n\nTo accept this, add to {file.path or 'opparity.toml'}:\n\n{writing.as_toml(entries, file.table)}"
 
 
@@ -155,8 +155,8 @@ class Operator:
         return f"<operator {self.name}>"
 
 
-def _rows(ledger: Ledger, settings: Settings, fails: bool) -> Iterator[Row]:
-    ((name, tally),) = ledger.tallies.items()
+def _rows(totals: RunTotals, settings: Settings, fails: bool) -> Iterator[Row]:
+    ((name, tally),) = totals.tallies.items()
     for number, entry in enumerate(settings.known):
         if entry.names(name):
             dtypes = entry.dtype if settings.dtypes is None else map(dtype_names.spelled, settings.dtypes)

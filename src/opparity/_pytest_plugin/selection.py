@@ -11,7 +11,7 @@ from opparity._catalog.op import Op
 from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError, unknown
 from opparity._core.settings import settings_from
-from opparity._engine import plan
+from opparity._pipeline import plan
 from opparity._pytest_plugin.session import Session, plainly
 
 _KEYWORDS = ("dtypes", "checks", "cases")

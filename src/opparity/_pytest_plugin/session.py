@@ -14,9 +14,9 @@ import pytest
 from opparity._core.config import loading
 from opparity._core.errors import UsageError
 from opparity._core.settings import Settings
-from opparity._engine.findings import ReproFolder
-from opparity._engine.sources import import_extension
-from opparity._engine.standing import Standing
+from opparity._pipeline.findings import ReproFolder
+from opparity._pipeline.standing import Standing
+from opparity._pipeline.user_files import import_extension
 from opparity._pytest_plugin.staleness import Row
 
 _NAME = "opparity-session"

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from opparity._cases.buffers import InputBuffers, poison
 from opparity._cases.case import HUGE, Case, Drawn, Opaque, Record, Tensor, Var, dtype_name, leaves
 from opparity._cases.layouts import overlaps
-from opparity._cases.material import Material, poison
 from opparity._cases.values import period_of
 from opparity._checks.calls import method_name
 from opparity._repro.literals import Sidecar, display, literal, tensor_literal
@@ -106,7 +106,7 @@ def spelling(name: str) -> str:
     return "[]" if name == "getitem" else name.removeprefix("Tensor") if name.startswith("Tensor.") else f"torch.{name}"
 
 
-def tensor_lines(material: Material, targets: dict[str, str], sidecar: Sidecar, device: str) -> Iterator[str]:
+def tensor_lines(material: InputBuffers, targets: dict[str, str], sidecar: Sidecar, device: str) -> Iterator[str]:
     """Statements that build each tensor under its name in `targets`, with its strides and its aliasing."""
     built: dict[Any, str] = {}
     for name, target in targets.items():
@@ -135,7 +135,7 @@ def tensor_lines(material: Material, targets: dict[str, str], sidecar: Sidecar, 
         built[identity] = target
 
 
-def _values(material: Material, name: str, sidecar: Sidecar) -> str:
+def _values(material: InputBuffers, name: str, sidecar: Sidecar) -> str:
     spec, values = material.specs[name], material.values[name]
     if spec.numel > HUGE and isinstance(spec.values, Drawn):
         period = period_of(spec)

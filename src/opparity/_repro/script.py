@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, Opaque, Tensor
-from opparity._cases.material import Material
 from opparity._catalog import lookup
+from opparity._checks.assertions import source, tensor_source
 from opparity._checks.outcome import Failure
-from opparity._checks.proofs import source, tensor_source
 from opparity._checks.reference import Rejected, run_reference
 from opparity._checks.subject import Subject, module_of
 from opparity._core.config.loading import is_file_name
@@ -142,7 +142,7 @@ class _Writer:
         """A captured module already holds its weights. One from a file or a constructor may have drawn others."""
         names = [name for name in self._case.tensors if name not in self._case.arguments]
         if self._origin or self._case.construction:
-            material = Material({name: self._case.tensors[name] for name in names})
+            material = InputBuffers({name: self._case.tensors[name] for name in names})
             targets = {name: f"{tensor_source(name)}.data" for name in names}
             for line in rendering.tensor_lines(material, targets, self.sidecar, self._context.settings.device):
                 yield line.removesuffix(".requires_grad_()")
@@ -199,7 +199,7 @@ class _Writer:
         if not settings.engines:
             yield "torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False"
         yield from rendering.tensor_lines(
-            Material.of(case), {name: name for name in case.arguments}, self.sidecar, settings.device
+            InputBuffers.of(case), {name: name for name in case.arguments}, self.sidecar, settings.device
         )
         script = self._script
         self.imports += script.imports
@@ -239,7 +239,7 @@ class _Writer:
         second = case.backward.mode == "second" and not mismatch.symptom.startswith("gradient")
         for slot, name in names.items():
             if second or slot.kind == "output":
-                material = Material({"": self._failure.cotangents[slot]})
+                material = InputBuffers({"": self._failure.cotangents[slot]})
                 yield from rendering.tensor_lines(material, {"": name}, self.sidecar, self._context.settings.device)
         outputs = {name: source(slot) for slot, name in names.items() if slot.kind == "output"}
         both = f"[{', '.join(outputs.values())}], [{', '.join(outputs)}]"

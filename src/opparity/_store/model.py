@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from opparity._core.evidence import Stop
+from opparity._core.measurements import Stop
 from opparity._core.result import Result
 from opparity._store import records
 from opparity._store.records import Cell, Header

@@ -11,21 +11,21 @@ from opparity._core.known import NO_DTYPE, KnownFailure, Scope
 from opparity._core.result import Finding
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Status
-from opparity._store.ledger import Ledger
+from opparity._store.totals import RunTotals
 
 _NOT_UNDER_TEST = ("python", "opparity", "numpy", "scipy")
 _LONGEST_QUOTE = 200
 
 
 def entries_for(
-    ledger: Ledger,
+    totals: RunTotals,
     settings: Settings,
     versions: Mapping[str, str],
     reason: str | None = None,
     existing: Sequence[KnownFailure] = (),
 ) -> list[KnownFailure]:
     """Without those that an existing entry, or another of these, makes needless."""
-    claims = [(name, claim) for name, tally in ledger.tallies.items() for claim in tally.claims]
+    claims = [(name, claim) for name, tally in totals.tallies.items() for claim in tally.claims]
     findings = {claim.key: claim.finding for _, claim in reversed(claims) if claim.finding}
     # No upper bound, so that after an upgrade an entry that was fixed is reported as stale.
     tested = {name: Version(str(version)) for name, version in versions.items() if name not in _NOT_UNDER_TEST}

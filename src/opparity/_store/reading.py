@@ -12,21 +12,21 @@ from msgspec import structs
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._store import model, records
-from opparity._store.ledger import Ledger
 from opparity._store.model import Model
 from opparity._store.records import Finished, Header, Record
+from opparity._store.totals import RunTotals
 
 HEADER, RESULTS, REPROS = "run.json", "results.jsonl", "repros"
 
 
 class Run(NamedTuple):
     header: Header
-    ledger: Ledger
+    totals: RunTotals
     result: Result
 
 
 def open_run(folders: Sequence[Path], observe: Callable[[Record], None] = lambda _: None) -> Run:
-    """`observe` is shown each record that the ledger has accepted."""
+    """`observe` is shown each record that the totals have accepted."""
     if located := next((folder for folder in folders if model_file(folder)), None):
         raise UsageError(f"{located} was made by `locate` or `check --from`, so it is not a sweep or a shard of one.")
     headers = [header_of(folder) for folder in folders]
@@ -37,10 +37,10 @@ def open_run(folders: Sequence[Path], observe: Callable[[Record], None] = lambda
         if header.shard.index in seen:
             raise UsageError(f"{seen[header.shard.index]} and {folder} both hold shard {header.shard}.")
         seen[header.shard.index] = folder
-    ledger = Ledger(entry.name for entry in first.sweep.subjects)
+    totals = RunTotals(entry.name for entry in first.sweep.subjects)
 
     def take(record: Record) -> None:
-        ledger.add(record)
+        totals.add(record)
         observe(record)
 
     for folder in folders:
@@ -48,7 +48,7 @@ def open_run(folders: Sequence[Path], observe: Callable[[Record], None] = lambda
     count = first.shard.count
     absent = [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]
     notes = [f"no folder was given for shard {', '.join(absent)}"] * bool(absent)
-    return Run(first, ledger, ledger.result(first.sweep.settings, [*first.notes, *notes]))
+    return Run(first, totals, totals.result(first.sweep.settings, [*first.notes, *notes]))
 
 
 def with_shards(folders: Sequence[Path]) -> list[Path]:

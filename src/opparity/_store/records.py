@@ -72,6 +72,8 @@ class Planned(Struct, frozen=True, tag_field="kind", tag="planned"):
     cases: int
     top_up: bool = False
     notes: tuple[str, ...] = ()
+    named: bool = False
+    """Whether the user asked for this subject by its name, and not by a glob, a family or the whole catalog."""
 
 
 class Cell(Struct, frozen=True):
@@ -127,7 +129,7 @@ class Batch(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch"):
         return sum(cell.cases for cell in self.cells)
 
 
-class Claim(Struct, frozen=True):
+class FindingRecord(Struct, frozen=True):
     """One subject's share in a cause, which other subjects may run into too."""
 
     key: str
@@ -143,7 +145,7 @@ class Finished(Struct, frozen=True, tag_field="kind", tag="finished"):
     subject: str
     drawn: int
     elapsed: float
-    claims: tuple[Claim, ...]
+    claims: tuple[FindingRecord, ...]
 
 
 Record = Planned | Batch | Finished

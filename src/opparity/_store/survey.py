@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from opparity._core.errors import unknown
-from opparity._core.evidence import Stop
+from opparity._core.measurements import Stop
 from opparity._core.result import Finding, Result, fails_run
 from opparity._core.vocabulary import Status, rank
 from opparity._store import reading
@@ -61,8 +61,8 @@ def open_survey(places: Sequence[Path]) -> Survey:
     coverage = Coverage()
     if len(places) == 1 and (file := reading.model_file(places[0])):
         return _of_model(file.parent, reading.model_in(file), coverage)
-    header, ledger, result = reading.open_run(places, coverage.add)
-    claims = [claim for tally in ledger.tallies.values() for claim in tally.claims]
+    header, totals, result = reading.open_run(places, coverage.add)
+    claims = [claim for tally in totals.tallies.values() for claim in tally.claims]
     ids = {claim.key: claim.finding.id for claim in reversed(claims) if claim.finding}
     shown = {finding.id for finding in result.findings}
     rows = {
@@ -72,7 +72,7 @@ def open_survey(places: Sequence[Path]) -> Survey:
             tally.finished,
             tally.seconds,
         )
-        for name, tally in ledger.tallies.items()
+        for name, tally in totals.tallies.items()
     }
     return Survey(tuple(places), header, result, rows, {identity: key for key, identity in ids.items()})
 

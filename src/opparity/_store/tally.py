@@ -10,7 +10,7 @@ from opparity._core.result import Finding, Result, fails_run
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
 from opparity._core.wording import abridged
-from opparity._store.records import Batch, Claim
+from opparity._store.records import Batch, FindingRecord
 
 _REASONS_SHOWN = 3
 _REASONS_KEPT = 100
@@ -30,7 +30,7 @@ class Tally:
         self.seconds = 0.0
         self.topped_up = self.finished = False
         self.resumable = True
-        self.claims: tuple[Claim, ...] = ()
+        self.claims: tuple[FindingRecord, ...] = ()
         self.known_passed, self.known_failed = Counter[int](), Counter[int]()
         """By the entry's position in the settings, the cases that it covers."""
         self.known_hangs = 0

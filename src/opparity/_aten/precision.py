@@ -1,0 +1,77 @@
+"""Rounding units, and the precision that settings and PyTorch's own flags grant."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from opparity._core.vocabulary import Precision
+
+_GRANTED_UNITS = {Precision.TF32: 2.0**-10, Precision.FLOAT16: 2.0**-11, Precision.BFLOAT16: 2.0**-8}
+_FLAG_UNITS = {"tf32": _GRANTED_UNITS[Precision.TF32], "bf16": _GRANTED_UNITS[Precision.BFLOAT16]}
+
+
+@dataclass(frozen=True)
+class AllowedPrecision:
+    """The least rounding unit that each kind of operator is allowed."""
+
+    everywhere: float = 0
+    matmul: float = 0
+    convolution: float = 0
+    rnn: float = 0
+
+    def of(self, kind: str) -> float:
+        return max(self.everywhere, getattr(self, kind, 0))
+
+
+@functools.cache
+def unit(dtype: torch.dtype) -> float:
+    """The largest relative error of one rounding. Doubled for float64, where the oracle rounds too."""
+    eps = torch.finfo(dtype).eps
+    return eps if eps < 1e-15 else eps / 2
+
+
+def inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """What a kernel for this dtype computes in."""
+    return torch.float64 if unit(dtype) < 1e-15 else torch.float32
+
+
+def grants(precision: Precision | None, device: str) -> tuple[AllowedPrecision, list[str]]:
+    """What is granted on this device, and a sentence about each grant."""
+    kind = torch.device(device).type
+    units = dict.fromkeys(("everywhere", "matmul", "convolution", "rnn"), 0.0)
+    notes = []
+    for operators, flag in _flags(kind).items():
+        if flag in _FLAG_UNITS:
+            units[operators] = _FLAG_UNITS[flag]
+            notes.append(f"PyTorch's flags allow {flag} in float32 {operators} on {kind}, so that precision is granted")
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        notes.append(f"autocast to {torch.get_autocast_dtype(kind)} is on")
+        # On the CPU the reference runs under the same autocast, and the oracle sees its casts.
+        units["everywhere"] = 0 if kind == "cpu" else unit(torch.get_autocast_dtype(kind))
+    if precision:
+        for operators in ("matmul", "convolution", "rnn") if precision is Precision.TF32 else ("everywhere",):
+            units[operators] = max(units[operators], _GRANTED_UNITS[precision])
+        notes.append(f"{precision} precision is granted")
+    return AllowedPrecision(**units), notes
+
+
+def _flags(device_type: str) -> dict[str, str]:
+    cuda, cudnn, onednn = (getattr(torch.backends, name) for name in ("cuda", "cudnn", "mkldnn"))
+    owners = {"cuda": (cuda, cudnn), "cpu": (onednn, onednn)}.get(device_type)
+    if owners is None:
+        return {}
+    blas, engine = owners
+    return {
+        "matmul": blas.matmul.fp32_precision,
+        "convolution": engine.conv.fp32_precision,
+        "rnn": engine.rnn.fp32_precision,
+    }

@@ -1,0 +1,87 @@
+"""Real tensors for a case, with its strides, offsets and aliasing, and poison in the gaps."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from opparity._cases.case import Case, Tensor
+from opparity._cases.values import values_of
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One copy of a case's tensors, for one run."""
+
+    tensors: dict[str, torch.Tensor]
+    buffers: dict[str | int, torch.Tensor]
+    """The whole storages, flat."""
+
+
+class InputBuffers:
+    """The master copy of a set of tensors, from which each run gets its own."""
+
+    def __init__(self, specs: dict[str, Tensor], negated: str | None = None) -> None:
+        self.specs = specs
+        self.values = {name: values_of(spec) for name, spec in specs.items()}
+        """The elements as they are stored."""
+        if negated:
+            self.values[negated] = self.values[negated].neg()
+        self.buffers: dict[str | int, torch.Tensor] = {}
+        for name, spec in specs.items():
+            self._store(name, spec)
+
+    @classmethod
+    def of(cls, case: Case) -> "InputBuffers":
+        return cls(case.tensors, next(iter(case.tensors)) if case.producer == "neg" else None)
+
+    def key(self, name: str) -> str | int:
+        storage = self.specs[name].storage
+        return name if storage is None else storage
+
+    def fresh(self, device: str = "cpu") -> Inputs:
+        staying = {self.key(name) for name, spec in self.specs.items() if spec.on_host or device == "cpu"}
+        buffers = {key: flat.clone() if key in staying else flat.to(device) for key, flat in self.buffers.items()}
+        made: dict[tuple[object, ...], torch.Tensor] = {}
+        tensors = {}
+        for name, spec in self.specs.items():
+            identity = (self.key(name), spec.shape, spec.geometry, spec.requires_grad)
+            if identity not in made:
+                made[identity] = view(buffers[self.key(name)], spec).detach().requires_grad_(spec.requires_grad)
+            tensors[name] = made[identity]
+        return Inputs(tensors, buffers)
+
+    def gaps(self, key: str | int) -> torch.Tensor:
+        """A mask of the storage's elements that belong to no tensor."""
+        mask = torch.ones(self.buffers[key].shape, dtype=torch.bool)
+        for name, spec in self.specs.items():
+            if self.key(name) == key:
+                view(mask, spec).fill_(False)
+        return mask
+
+    def _store(self, name: str, spec: Tensor) -> None:
+        key, values = self.key(name), self.values[name]
+        if spec.layout == "contiguous" and spec.given is None and key not in self.buffers:
+            self.buffers[key] = values.view(-1)
+            return
+        if key not in self.buffers:
+            self.buffers[key] = torch.full((spec.geometry.extent,), poison(spec.dtype), dtype=spec.dtype)
+        distinct = tuple(slice(1 if stride == 0 else None) for stride in spec.geometry.strides)
+        view(self.buffers[key], spec)[distinct].copy_(values[distinct])
+
+
+def view(buffer: torch.Tensor, spec: Tensor) -> torch.Tensor:
+    strides, offset, _ = spec.geometry
+    return buffer.as_strided(spec.shape, strides, offset)
+
+
+def poison(dtype: torch.dtype) -> float:
+    """What fills the gaps, so that reading one shows."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return True if dtype == torch.bool else 113
+
+
+def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """For flat buffers of one dtype."""
+    return left.numel() == 0 or torch.equal(left.view(torch.uint8), right.view(torch.uint8))

@@ -1,0 +1,117 @@
+"""Mismatches of values, worded for people and as assertions."""
+
+import cmath
+import math
+from typing import Any
+
+import torch
+
+from opparity._cases.case import dtype_name
+from opparity._cases.observation import Slot
+from opparity._checks.outcome import DROPS_NAN, GIVES_NAN, OUT_OF_RANGE, SINGLE_PRECISION, Mismatch
+from opparity._checks.sampling import sample_of
+from opparity._core.measurements import Sample
+from opparity._core.vocabulary import Check
+from opparity._judge.comparison import Deviation
+
+_REMARKS = {OUT_OF_RANGE: "; an intermediate leaves the range", SINGLE_PRECISION: "; only as precise as float32"}
+
+
+def tensor_source(name: str) -> str:
+    """How a repro refers to one of the case's tensors."""
+    return f"module_state[{name.removeprefix('self.')!r}]" if name.startswith("self.") else name
+
+
+def source(slot: Slot) -> str:
+    if slot.kind == "output":
+        return f"result{slot.name}"
+    return tensor_source(slot.name) + ("" if slot.kind == "input" else ".grad")
+
+
+def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = "") -> Mismatch:
+    """`basis` names where the expected value comes from, when that is not the oracle."""
+    d = deviation
+    position = f"[{', '.join(map(str, d.index))}]" if d.index else ""
+    digits = _digits(d)
+    got, expected = _shown(d.got, digits), _shown(d.expected, digits)
+    exact = not isinstance(d.expected, float | complex) or not cmath.isfinite(d.expected)
+    message = f"{slot}{' at ' * (slot.kind != 'output' and bool(position))}{position}: got {got}, expected {expected}"
+    message += f" {basis}" * bool(basis) + ("" if exact else f", allowed error {d.allowed:.2g}")
+    message += f" ({d.count} of {math.prod(d.shape)} elements)" * (d.count > 1)
+    element = (
+        f"torch.as_tensor({source(slot)}){position}.item()"
+        if slot.kind == "output" and not d.index
+        else f"{source(slot)}{position}.item()"
+    )
+    origin = f"  # {basis or 'in float64'}" if not exact or basis else ""
+    origin += f"{';' if origin else '  #'} eager gives {_shown(d.eager, digits)}" * (d.eager is not None)
+    lines = [f"got = {element}", f"expected = {_number(d.expected)}{origin}"]
+    if not exact:
+        test = f"abs(got - expected) <= {d.allowed * 1.01:.3g}"
+    else:
+        test = "got != got" if d.expected != d.expected else "got == expected"
+    lines.append(f'assert {test}, f"got {{got}}, expected {{expected}}"')
+    sample = sample_of(d)
+    manner = _manner(d, sample)
+    return Mismatch(
+        check,
+        f"{slot.kind} value",
+        message + _remark(manner, d),
+        tuple(lines),
+        small=d.small,
+        index=d.index,
+        shape=d.shape,
+        sample=sample,
+        manner=manner,
+        expected=(dtype_name(d.dtype), repr(d.expected)) if d.dtype and type(d.expected) in (int, float) else None,
+        values=(repr(complex(d.got)), repr(complex(d.expected))),
+    )
+
+
+def _remark(manner: str, d: Deviation) -> str:
+    if manner == SINGLE_PRECISION and _relative(d) < 1e-10:
+        return "; a constant may have been rounded to float32"
+    return _REMARKS.get(manner, "")
+
+
+def _relative(d: Deviation) -> float:
+    return abs(d.got - d.expected) / (abs(d.expected) or 1e-300)
+
+
+def _manner(d: Deviation, sample: Sample) -> str:
+    if d.out_of_range:
+        return OUT_OF_RANGE
+    if d.got != d.got or d.expected != d.expected:
+        return GIVES_NAN if d.got != d.got else DROPS_NAN
+    double = d.dtype in (torch.float64, torch.complex128)
+    # Of the worst element too: one that is wholly wrong may still be tiny beside its neighbours.
+    close = double and (sample.relative or 1) < 1e-5 and _relative(d) < 1e-5
+    saturated = double and abs(d.got) == torch.finfo(torch.float32).max < abs(d.expected)
+    return SINGLE_PRECISION if close or saturated else ""
+
+
+def fact_mismatch(
+    check: Check, symptom: str, subject: str, got: Any, expected: Any, read: str, literal: str
+) -> Mismatch:
+    """For a property, such as a dtype, that `read` gives and that must equal `literal`."""
+    proof = (f"got, expected = {read}, {literal}", 'assert got == expected, f"got {got}, expected {expected}"')
+    return Mismatch(check, symptom, f"{subject}: got {got}, expected {expected}", proof)
+
+
+def _digits(d: Deviation) -> int:
+    """Enough to show the difference."""
+    got, expected = d.got, d.expected
+    if isinstance(got, complex):
+        real = abs((got - expected).real) > abs((got - expected).imag)
+        got, expected = (got.real, expected.real) if real else (got.imag, expected.imag)
+    return next((n for n in range(6, 17) if _shown(got, n - 1) != _shown(expected, n - 1)), 17)
+
+
+def _shown(value: Any, digits: int) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, float | complex) and not cmath.isfinite(value):
+        return f'{type(value).__name__}("{value}")'
+    return repr(value)

@@ -1,1 +1,0 @@
-"""Plans the cases, runs them here or in workers, and emits events."""

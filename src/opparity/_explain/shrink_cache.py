@@ -1,0 +1,81 @@
+"""Tries variations of one failure, with a cache and a budget that counts steps."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opparity._cases.case import Case
+from opparity._checks.outcome import Failure, Outcome
+from opparity._core.vocabulary import Status
+from opparity._explain.dedup import general_key
+
+Evaluate = Callable[[Sequence[Case]], list[Outcome]]
+
+
+@dataclass(frozen=True)
+class Budget:
+    signatures: int
+    """New graphs, which are what costs time on a compiler."""
+    cases: int
+    width: int = 1
+    """How many signatures are worth trying at once."""
+    deadline: float | None = None
+    """Only a run with a time limit has one."""
+
+
+class ShrinkCache:
+    def __init__(self, evaluate: Evaluate, failure: Failure, budget: Budget) -> None:
+        self._evaluate, self._original = evaluate, failure
+        self.budget = budget
+        self.passing: list[Case] = []
+        self._known: dict[Any, Outcome] = {}
+        self._signatures: set[str] = set()
+
+    def extend(self, signatures: int, cases: int) -> None:
+        """Allow this much more from here on."""
+        self.budget = replace(
+            self.budget, signatures=len(self._signatures) + signatures, cases=len(self._known) + cases
+        )
+
+    def outcomes(self, cases: Sequence[Case]) -> list[Outcome | None]:
+        """None for a case that the budget does not reach."""
+        fresh: dict[Any, Case] = {}
+        late = self.budget.deadline is not None and time.monotonic() > self.budget.deadline
+        for case in cases:
+            affordable = case.signature in self._signatures or len(self._signatures) < self.budget.signatures
+            if (
+                _key(case) not in self._known
+                and affordable
+                and len(self._known) + len(fresh) < self.budget.cases
+                and not late
+            ):
+                self._signatures.add(case.signature)
+                fresh[_key(case)] = replace(case, measure=False)
+        if fresh:
+            self._known |= zip(fresh, self._evaluate(list(fresh.values())), strict=True)
+            self.passing += [case for key, case in fresh.items() if passed(self._known[key])]
+        return [self._known.get(_key(case)) for case in cases]
+
+    def failures(self, cases: Sequence[Case]) -> list[Failure | None]:
+        """For each case, its failure if that is the same one as the original."""
+        outcomes = self.outcomes(cases)
+        found = [self.same_failure(outcome) for outcome in outcomes]
+        return [failure and replace(failure, case=case) for case, failure in zip(cases, found, strict=True)]
+
+    def same_failure(self, outcome: Outcome | None) -> Failure | None:
+        failure, original = outcome.failure if outcome else None, self._original.mismatch
+        if failure is None or failure.mismatch.kind != original.kind:
+            return None
+        if general_key(self._original) not in (None, general_key(failure)):
+            return None
+        # A plain error must not be traded for a marginal one.
+        return None if failure.mismatch.small and not original.small else failure
+
+
+def passed(outcome: Outcome | None) -> bool:
+    return outcome is not None and outcome.status is Status.PASS
+
+
+def _key(case: Case) -> Any:
+    return case.signature, case.backward, case.seed, tuple(tensor.values for tensor in case.tensors.values())

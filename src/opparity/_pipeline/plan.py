@@ -1,0 +1,184 @@
+"""Which cases a subject gets, given the checks and the target."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from opparity._cases import given
+from opparity._cases.case import BackwardMode, Case, Form, dtype_name
+from opparity._cases.generate import Generator, Key, Space
+from opparity._catalog.op import ALL, Op
+from opparity._checks import subject
+from opparity._checks.errors import declined
+from opparity._checks.gradient import DETACHED
+from opparity._checks.outcome import Outcome
+from opparity._checks.reference import Rejected, run_reference
+from opparity._core.dtypes import spelled
+from opparity._core.errors import UsageError, unknown
+from opparity._core.settings import Settings
+from opparity._core.vocabulary import Check
+from opparity._pipeline.context import RunContext, UserInputs
+from opparity._pipeline.sources import Source
+from opparity._targets.base import Target
+from opparity._targets.eager import Eager
+
+Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
+INVALID_SHARE = 0.1
+_CASES_IN_A_TASK = 200
+_SECONDS_A_CASE, _SECONDS_A_GRAPH = 0.02, 1
+"""Generous guesses, for one case without a compiler and for one signature with one."""
+_FORWARD_ONLY = "no gradient flows through the subject, so it was checked as a forward-only kernel"
+
+
+@dataclass(frozen=True)
+class Plan:
+    checks: frozenset[Check]
+    space: Space | None = None
+    cases: tuple[Case, ...] = ()
+    """The cases that are spelled out. The rest are generated, and named by their keys."""
+    budget: int = 0
+    draws: int = 1
+    per_task: int = 1
+    """Signatures in one task."""
+    notes: tuple[str, ...] = field(default=())
+
+    def batch(self, start: int, end: int | None) -> tuple[Case | Key, ...]:
+        """What follows the first `start` draws. It is empty after `end` generated cases, if there is an end."""
+        if start < len(self.cases) or self.space is None:
+            return self.cases[start:]
+        first, size = start - len(self.cases), self.per_task * self.draws
+        stop = (first // size + 1) * size
+        return tuple(Key(*divmod(n, self.draws)) for n in range(first, stop if end is None else min(stop, end)))
+
+    def within(self, seconds: float, target: Target) -> "Plan":
+        """With batches small enough for every operator to get a turn, when each has only this long."""
+        cost = _SECONDS_A_GRAPH if target.batch_size > 1 else _SECONDS_A_CASE * self.draws
+        return replace(self, per_task=max(1, min(self.per_task, int(seconds / cost))))
+
+
+def dtypes_named(names: Sequence[str]) -> list[torch.dtype]:
+    known = {dtype_name(dtype): dtype for dtype in ALL}
+    for name in map(spelled, names):
+        if name not in known:
+            raise unknown("dtype", name, known)
+    return [known[spelled(name)] for name in names]
+
+
+def for_op(
+    source: Source, op: Op, context: RunContext, evaluate: Evaluate, dtypes: tuple[torch.dtype, ...] | None = None
+) -> Plan:
+    """`dtypes` are the supported ones, if they have been tried already."""
+    settings, target = context.settings, context.target
+    checks = checks_for(settings, target) - {Check(name) for name in op.limits if name in list(Check)}
+    dtypes = supported_dtypes(op) if dtypes is None else dtypes
+    if settings.dtypes is not None:
+        dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
+    if not dtypes or not checks:
+        among = f" in {' or '.join(settings.dtypes)}" if settings.dtypes else ""
+        return Plan(checks, notes=(f"{op.name} has no call{among} that runs on the CPU",) * (not dtypes))
+    notes: tuple[str, ...] = ()
+    if Check.GRADIENT in checks and settings.checks is None and not source.is_catalog_op:
+        only_gradients = Generator(op.name, op.generate, Space(dtypes, plain=False, layouts=False), settings.seed)
+        if _forward_only(evaluate([only_gradients.case(Key(n, 0)) for n in range(12)], frozenset({Check.GRADIENT}))):
+            checks, notes = checks - {Check.GRADIENT}, (_FORWARD_ONLY,)
+    plain_eager = type(target) is Eager and source.is_catalog_op and settings.device == "cpu"
+    wants_errors = Check.ERRORS in checks and (not plain_eager or settings.checks is not None)
+    forms: tuple[Form, ...] = tuple(form for form in op.forms if source.is_catalog_op or form in ("function", "out"))
+    space = Space(
+        dtypes,
+        forms if checks & {Check.MUTATION, Check.LAYOUT} and Check.MUTATION in target.checks else ("function",),
+        plain=bool(checks - {Check.LAYOUT, Check.GRADIENT, Check.ERRORS}),
+        layouts=Check.LAYOUT in checks,
+        modes=tuple(mode for mode in modes_for(checks, target) if mode not in op.limits),
+        invalid=(1 if checks == {Check.ERRORS} else INVALID_SHARE) if wants_errors else 0,
+        producers=target.fuses,
+        two_devices=settings.device != "cpu",
+    )
+    budget = settings.cases or target.signatures * target.draws
+    # A small budget still gets a few dozen signatures where they are cheap, and a few where they are not.
+    draws = max(1, min(target.draws, budget // (4 if target.batch_size > 1 else 12)))
+    per_task = target.batch_size * 2 if target.batch_size > 1 else max(1, _CASES_IN_A_TASK // draws)
+    huge = Generator(op.name, op.generate, space, settings.seed).huge() if settings.huge and space.plain else []
+    return Plan(checks, space, tuple(huge), budget=budget, draws=draws, per_task=per_task, notes=notes)
+
+
+def for_inputs(subject: UserInputs, context: RunContext, evaluate: Evaluate) -> Plan:
+    settings, target = context.settings, context.target
+    checks = checks_for(settings, target) - {Check.ERRORS}
+    base, *others = target.variants(subject.case)
+    (first,) = evaluate([base], frozenset({Check.FORWARD}))
+    if first.status is None:
+        raise UsageError(f"{base.op} cannot be checked on these inputs: {first.reason}")
+    cases = [replace(base, measure=True, given=True), *others] if checks - {Check.LAYOUT, Check.GRADIENT} else []
+    if Check.LAYOUT in checks:
+        cases += given.layout_variants(base)
+    notes: tuple[str, ...] = ()
+    # Reentrant checkpointing would fill in `.grad` on the weights that the subject closes over.
+    gradients = list(given.gradient_variants(base, [mode for mode in modes_for(checks, target) if mode != "reentrant"]))
+    if Check.GRADIENT in checks and gradients:
+        unasked = settings.checks is None and not any(tensor.requires_grad for tensor in base.arguments.values())
+        if (
+            unasked
+            and not subject.own_reference
+            and _forward_only(evaluate(gradients[:1], frozenset({Check.GRADIENT})))
+        ):
+            notes = (_FORWARD_ONLY,)
+        else:
+            cases += [*gradients, *(next(given.gradient_variants(other, ())) for other in others)]
+    return Plan(checks, cases=tuple(cases), budget=len(cases), notes=notes)
+
+
+def try_dtypes(context: RunContext, source: Source) -> tuple[torch.dtype, ...]:
+    """For an executor, since the reference may crash."""
+    assert source.entry is not None
+    return supported_dtypes(source.entry)
+
+
+@functools.cache
+def supported_dtypes(op: Op) -> tuple[torch.dtype, ...]:
+    """The declared dtypes in which the reference accepts one of a few small calls."""
+    generator = Generator(op.name, op.generate, Space(tuple(op.dtypes), layouts=False, modes=()), 0)
+    reference = subject.for_op(op)
+
+    def works(index: int) -> bool:
+        for variant in range(4):
+            try:
+                run_reference(reference, generator.simplest(index, variant), "cpu")
+            except Rejected as rejected:
+                if declined(rejected.__cause__ or rejected) and variant:
+                    return False
+            else:
+                return True
+        return False
+
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        return tuple(dtype for index, dtype in enumerate(op.dtypes) if works(index))
+
+
+def checks_for(settings: Settings, target: Target) -> frozenset[Check]:
+    return target.checks if settings.checks is None else settings.checks & (target.checks | target.checks_by_name)
+
+
+def modes_for(checks: frozenset[Check], target: Target) -> tuple[BackwardMode, ...]:
+    lacking = () if _can_checkpoint(torch.device(target.device).type) else ("checkpoint", "reentrant")
+    return tuple(mode for mode in target.backward_modes if mode not in lacking) if Check.GRADIENT in checks else ()
+
+
+def _can_checkpoint(device_type: str) -> bool:
+    """Checkpointing re-enters autocast, which a new device may not have yet."""
+    try:
+        torch.autocast(device_type, enabled=False)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
+
+
+def _forward_only(outcomes: Sequence[Outcome]) -> bool:
+    """Whether every attempt at a gradient found none, or raised."""
+    tried = [outcome for outcome in outcomes if outcome.judged]
+    mismatches = [outcome.failure.mismatch for outcome in tried if outcome.failure]
+    lacking = [m for m in mismatches if m.symptom == DETACHED or "grad" in m.message.partition("raises")[2]]
+    return bool(tried) and len(lacking) == len(tried)

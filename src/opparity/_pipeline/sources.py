@@ -1,0 +1,62 @@
+"""Where a subject comes from, in a form that can be sent to a worker."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opparity._catalog import lookup
+from opparity._catalog.op import Op
+from opparity._checks import subject
+from opparity._checks.subject import Subject
+from opparity._pipeline import user_files
+
+
+@dataclass(frozen=True)
+class Source:
+    """A catalog operator, perhaps with an implementation in a file; a subject file; or a subject in this process."""
+
+    op: str | None = None
+    file: Path | None = None
+    symbol: str = "fn"
+    live: Subject | None = None
+    limited: bool = False
+    """Whether a subject file's inputs must keep to the limit on a case's bytes."""
+    seed: int | None = None
+    """The seed under which the file is loaded, when that is not the run's."""
+    revision: int | None = None
+    """Of the catalog entry, when a golden was recorded with an earlier one."""
+
+    @property
+    def name(self) -> str:
+        return self.live.name if self.live else self.op or (self.file.name if self.file else "")
+
+    @property
+    def entry(self) -> Op | None:
+        return self.live.op if self.live else lookup.find(self.op).at(self.revision) if self.op else None
+
+    @property
+    def is_catalog_op(self) -> bool:
+        """Whether the subject and the reference are both PyTorch's own operator."""
+        if self.live:
+            return self.live.is_catalog_op and self.live.own_reference
+        return self.file is None and lookup.find(self.name).impl is None
+
+    def load(self, seed: int) -> Subject:
+        if self.live:
+            return self.live
+        if self.file is None:
+            assert self.entry is not None
+            return subject.for_op(self.entry)
+        seed = seed if self.seed is None else self.seed
+        return user_files.subject_in(self.file, self.symbol, self.entry, self.name, seed, self.limited)
+
+
+def unique_names(sources: Sequence[Source]) -> list[str]:
+    """Files in different folders may have one name."""
+    seen: Counter[str] = Counter()
+    names = []
+    for source in sources:
+        seen[source.name] += 1
+        names.append(source.name if seen[source.name] == 1 else f"{source.name} ({seen[source.name]})")
+    return names

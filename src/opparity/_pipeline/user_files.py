@@ -1,0 +1,106 @@
+"""Loads the user's Python files: subject files, implementations and extensions."""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opparity._catalog.op import Op
+from opparity._checks import subject
+from opparity._checks.subject import Subject
+from opparity._core.config.loading import is_file_name
+from opparity._core.errors import UsageError, unknown
+from opparity._pipeline import limits
+
+
+def subject_in(file: Path, symbol: str, entry: Op | None, name: str, seed: int, limited: bool) -> Subject:
+    """The subject that a file defines: an implementation of `entry`, or else a function with inputs of its own."""
+    # Every worker must see the same weights and inputs, even if the file does not seed them.
+    torch.manual_seed(seed)
+    module = load_file(file)
+    function = _symbol(module, file, symbol)
+    if entry is not None:
+        return subject.for_op(entry, function, only=getattr(module, "only", None))
+    torch.manual_seed(seed)
+    try:
+        inputs = _symbol(module, file, "make_inputs")()
+    except UsageError:
+        raise
+    except Exception as error:
+        raise _in_users_code(f"make_inputs() in {file} raised", error) from None
+    args, kwargs = (
+        ((), inputs) if type(inputs) is dict else (inputs if type(inputs) in (tuple, list) else (inputs,), {})
+    )
+    if limited:
+        limits.refuse_large(name, (args, kwargs, subject.state_of(function)))
+    return subject.for_inputs(function, args, kwargs, getattr(module, "reference", None), seed, name)
+
+
+@functools.cache
+def load_file(path: Path) -> ModuleType:
+    """Import a file of any name, with its folder on the path as when it is run."""
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.")
+    refuse_other_encodings(path)
+    name = "opparity_subject_" + "".join(c if c.isalnum() else "_" for c in path.stem)
+    spec = importlib.util.spec_from_file_location(
+        name, path, loader=importlib.machinery.SourceFileLoader(name, str(path))
+    )
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise _in_users_code(f"{path} could not be imported", error) from None
+    return module
+
+
+def import_extension(name: str) -> None:
+    """Load a module, or a file, that registers a device, a backend or operators."""
+    if is_file_name(name):
+        load_file(Path(name).resolve())
+        return
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        raise _in_users_code(f"The module {name} could not be imported", error) from None
+
+
+def refuse_other_encodings(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(2)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    if start in (b"\xff\xfe", b"\xfe\xff"):
+        raise UsageError(f"{path} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
+    if start == b"\x1f\x8b":
+        raise UsageError(f"{path} is compressed, and Python cannot run it. Unpack it with gunzip.")
+
+
+def _symbol(module: ModuleType, path: Path, name: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        hint = f"{path} defines: {', '.join(defined) or 'no function'}."
+        hint += " A subject file needs `fn` and `make_inputs()`." * (name in ("fn", "make_inputs"))
+        raise unknown("name", name, defined, hint) from None
+
+
+def _in_users_code(what: str, error: BaseException) -> UsageError:
+    """With the user's traceback, and without our frames or importlib's."""
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in report.stack if frame.filename != __file__ and "importlib" not in frame.filename]
+    report.stack = traceback.StackSummary.from_list(theirs)
+    return UsageError(f"{what}:\n{''.join(report.format()).rstrip()}")

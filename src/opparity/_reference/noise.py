@@ -1,0 +1,103 @@
+"""The perturbations that stand in for rounding."""
+
+import cmath
+import functools
+import random
+from dataclasses import dataclass
+
+import torch
+
+from opparity._aten.precision import inexact
+
+_WINDOW = 2**17
+_ONE = torch.ones((), dtype=torch.float64, device="cpu")
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """How one replay departs from exact arithmetic. The default is the oracle."""
+
+    seed: int = 0
+    gain: float = 0
+    """Scales the jitter. The negative of a gain gives the mirror image of the same jitter."""
+    rounded: bool = False
+    """Python scalars and mixed operands are rounded to the operator's dtype first."""
+    inside: bool = False
+    """Fused operators also round inside, as their decompositions do."""
+    limited: bool = False
+    """Intermediates overflow and underflow as they would in working precision."""
+    coarse: bool = False
+    """The steps inside an operator round to its narrowest operand, where they otherwise keep to float32."""
+    in_order: bool = False
+    """Sums are added up term by term in the accumulator's precision."""
+
+
+class Noise:
+    """Windows on one table of uniform numbers. Drawing fresh ones would take longer than most operators."""
+
+    def __init__(self, style: Perturbation) -> None:
+        self.gain = style.gain
+        self.random = random.Random(style.seed)
+
+    def relative(self, values: torch.Tensor, unit: float) -> torch.Tensor:
+        if not (self.gain and unit and inexact(values.dtype)):
+            return values
+        return values * torch.add(_ONE, self._uniform(values), alpha=self.gain * min(unit, 0.5 / abs(self.gain)))
+
+    def absolute(self, values: torch.Tensor, amount: torch.Tensor | float) -> torch.Tensor:
+        if not (self.gain and inexact(values.dtype)):
+            return values
+        return values.add(self._uniform(values) * amount, alpha=self.gain)
+
+    def permutation(self, length: int) -> torch.Tensor:
+        return torch.randperm(length, generator=torch.Generator().manual_seed(self.random.getrandbits(31)))
+
+    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
+        table, count = _table(like.dtype), like.numel()
+        if count > _WINDOW:
+            return torch.cat([self._uniform(table[:_WINDOW]) for _ in range(count // _WINDOW + 1)])[:count].view(
+                like.shape
+            )
+        start = self.random.randrange(len(table) - _WINDOW)
+        return table[start : start + count].view(like.shape)
+
+
+@functools.cache
+def _table(dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        table = torch.empty(2 * _WINDOW, dtype=dtype, device="cpu")
+        return table.uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+
+
+def all_finite(values: torch.Tensor) -> bool:
+    """In one pass. It may say no for finite values whose sum overflows."""
+    return cmath.isfinite(values.sum().item())
+
+
+def rms(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+    """The root mean square of the finite elements along some axes."""
+    squares = values.abs().square().nan_to_num(0, 0, 0)
+    axes = tuple(axis for axis in axes if -values.ndim <= axis < values.ndim)
+    return (squares.mean(axes, keepdim=True) if axes else squares).sqrt()
+
+
+def limit(values: torch.Tensor, dtype: torch.dtype, computed: bool = False) -> torch.Tensor:
+    """Overflow to infinity and underflow to zero, without rounding anything in range.
+
+    A `computed` value within a few roundings of the limit may land beyond it.
+    """
+    if not inexact(values.dtype):
+        return values
+    info, size = torch.finfo(dtype), values.abs()
+    # float16 keeps its subnormals everywhere. Vector units often flush those of the wider types.
+    floor = info.tiny * info.eps if dtype == torch.float16 else info.tiny
+    ceiling = info.max * (1 - 2 * info.eps * computed)
+    return torch.where(size > ceiling, values * torch.inf, values.masked_fill(size < floor, 0))
+
+
+def is_flushable(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether `limit` would make a zero of some value that the dtype can hold."""
+    if not inexact(dtype) or dtype == torch.float16:
+        return False
+    info, size = torch.finfo(dtype), values.abs()
+    return bool(((size < info.tiny) & (size >= info.tiny * info.eps)).any())

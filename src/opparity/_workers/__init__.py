@@ -1,0 +1,1 @@
+"""Worker processes, on this machine or a cluster. Their messages are opaque here, so this loads without torch."""
