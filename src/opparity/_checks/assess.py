@@ -39,6 +39,7 @@ def assess(trial: Trial, asked: Case, checks: frozenset[Check], company: tuple[C
         digest(trial.case),
         frozenset(trial.judged | trial.doubts.keys() if stands_in else trial.judged - trial.doubts.keys()),
         reason=doubts[0] if doubts else "" if status else "none of the checks applies to it",
+        doubted=frozenset(() if stands_in else trial.doubts),
         notes=tuple(dict.fromkeys(trial.notes)),
         resolution=trial.resolution,
     )

@@ -40,6 +40,8 @@ class Mismatch:
     """The dtype and the text of a real number that should have been returned."""
     values: tuple[str, str] | None = None
     """The worst element as it came and as it should be, each as the text of a complex number."""
+    slot: Slot | None = None
+    """The value at fault."""
 
     @property
     def kind(self) -> tuple[Check, str]:
@@ -70,6 +72,8 @@ class Outcome:
     judged: frozenset[Check] = frozenset()
     reason: str = ""
     """Why the case was not judged."""
+    doubted: frozenset[Check] = frozenset()
+    """The checks that made it inconclusive."""
     notes: tuple[str, ...] = ()
     resolution: tuple[str, float] | None = None
     failure: Failure | None = None
