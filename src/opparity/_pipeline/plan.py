@@ -23,7 +23,7 @@ from opparity._core.vocabulary import Check
 from opparity._pipeline.context import RunContext, UserInputs
 from opparity._pipeline.sources import Source
 from opparity._targets.base import Target
-from opparity._targets.eager import Eager
+from opparity._targets.eager import is_plain_eager
 
 Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
 INVALID_SHARE = 0.1
@@ -84,7 +84,7 @@ def for_op(
         only_gradients = Generator(op.name, op.generate, Space(dtypes, plain=False, layouts=False), settings.seed)
         if _forward_only(evaluate([only_gradients.case(Key(n, 0)) for n in range(12)], frozenset({Check.GRADIENT}))):
             checks, notes = checks - {Check.GRADIENT}, (_FORWARD_ONLY,)
-    plain_eager = type(target) is Eager and source.is_catalog_op and settings.device == "cpu"
+    plain_eager = is_plain_eager(target) and source.is_catalog_op
     wants_errors = Check.ERRORS in checks and (not plain_eager or settings.checks is not None)
     forms: tuple[Form, ...] = tuple(form for form in op.forms if source.is_catalog_op or form in ("function", "out"))
     space = Space(

@@ -25,7 +25,7 @@ from opparity._pipeline.plan import Plan
 from opparity._pipeline.run_log import RunState
 from opparity._pipeline.sources import Source
 from opparity._store.records import FindingRecord
-from opparity._targets.eager import Eager
+from opparity._targets.eager import is_plain_eager
 
 _HANGS, _HANGS_IN_A_COMPILER = 20, 3
 """How many tries may hang while a hang is shrunk. A compiler's each take its whole allowance."""
@@ -124,8 +124,7 @@ class Triage:
     def _may_share(self) -> bool:
         """Each of eager's kernels stands alone, and so does a user's."""
         context = self.shared.context
-        plain = type(context.target) is Eager and context.settings.device == "cpu"
-        return self.source.is_catalog_op and context.settings.shrink and not plain
+        return self.source.is_catalog_op and context.settings.shrink and not is_plain_eager(context.target)
 
     def _attributed(self, cause: Cause) -> tuple[Source, Cause]:
         """A program that shrank to one call is that operator's finding, if the plain call fails too."""

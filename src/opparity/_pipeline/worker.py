@@ -29,7 +29,7 @@ from opparity._checks.runner import Phase
 from opparity._core.errors import UsageError, summary
 from opparity._core.settings import Settings
 from opparity._pipeline.context import Request, RunContext
-from opparity._targets.eager import Eager
+from opparity._targets.eager import is_eager
 
 _OUR_SECONDS = 120
 """The least time that the reference and the judge get, however tight the limit on the subject is."""
@@ -107,7 +107,7 @@ def serve(pickled: bytes, folder: Path, root: Path | None, connection: Connectio
         except Exception as error:
             answer = pickle.dumps(_sendable(error))
         allow(0)
-        compiles = context is not None and type(context.target) is not Eager
+        compiles = context is not None and not is_eager(context.target)
         connection.send((_watch.compilations * compiles, _peak_bytes() - born, _watch.tainted))
         connection.send_bytes(answer)
 

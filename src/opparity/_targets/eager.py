@@ -21,3 +21,13 @@ class Eager(Target):
 
     def script(self, case: Case) -> Script:
         return Script("run = fn")
+
+
+def is_eager(target: Target) -> bool:
+    """Whether the target makes each call directly, with no graph in between."""
+    return type(target).prepare is Eager.prepare
+
+
+def is_plain_eager(target: Target) -> bool:
+    """Whether the target is the very thing that references run on: eager, on the CPU."""
+    return is_eager(target) and target.device == "cpu"
