@@ -123,18 +123,31 @@ def _integral(recipe: str, dice: Dice, dtype: torch.dtype, domain: Domain) -> to
 
 def extreme(values: torch.Tensor) -> bool:
     """Whether any element is non-finite, or far larger or smaller than what models usually hold."""
-    if values.dtype == torch.bool or values.numel() == 0:
-        return False
-    if values.numel() > case.HUGE:
-        return extreme(values.view(-1)[:_PERIOD])
+    return bool(extreme_elements(values.view(-1)[:_PERIOD] if values.numel() > case.HUGE else values).any())
+
+
+def extreme_elements(values: torch.Tensor) -> torch.Tensor:
+    if values.dtype == torch.bool:
+        return torch.zeros_like(values)
     if not (values.is_floating_point() or values.is_complex()):
         info, numbers = torch.iinfo(values.dtype), values.double()
-        at_limit = (numbers == info.max) | ((numbers == info.min) & values.dtype.is_signed)
-        return bool((at_limit | (numbers.abs() > 2**24)).any())
-    low, high = ordinary_range(values.dtype)
+        return (numbers == info.max) | ((numbers == info.min) & values.dtype.is_signed) | (numbers.abs() > 2**24)
+    # A float8 tensor is scaled to fill its range.
+    high = min(1e6, torch.finfo(values.dtype).max / (4 if values.dtype.itemsize > 1 else 1))
     size = values.to(torch.complex128 if values.is_complex() else torch.float64).abs()
-    return not bool(((size <= high) & ((size >= low) | (size == 0))).all())
+    return ~((size <= high) & ((size >= 1e-12) | (size == 0)))
 
 
-def ordinary_range(dtype: torch.dtype) -> tuple[float, float]:
-    return 1e-12, min(1e6, torch.finfo(dtype).max / 4)
+def made_ordinary(tensor: Tensor, where: torch.Tensor) -> Tensor:
+    """The description with middling magnitudes of its own in place of these elements, which keep their signs."""
+    if tensor.domain.structure:
+        return replace(tensor, values=Drawn())
+    values = values_of(tensor)
+    numbers = values.to(torch.complex128 if values.is_complex() else torch.float64)
+    sizes = numbers[~extreme_elements(values) & (numbers != 0)][:1024].abs()
+    sizes = sizes if len(sizes) else torch.tensor([0.5, 1] if tensor.inexact else [1, 9], dtype=torch.float64)
+    middling = sizes.quantile(torch.linspace(0.25, 0.75, int(where.sum()), dtype=torch.float64))
+    signed = middling.where(~(numbers.real[where] < 0), -middling)
+    inside = _fold(signed, tensor.domain.low, tensor.domain.high)
+    numbers[where] = (inside if tensor.inexact else inside.round()).to(numbers.dtype)
+    return with_values(tensor, numbers.to(tensor.dtype))

@@ -65,6 +65,7 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
         manner=manner,
         expected=(dtype_name(d.dtype), repr(d.expected)) if d.dtype and type(d.expected) in (int, float) else None,
         values=(repr(complex(d.got)), repr(complex(d.expected))),
+        slot=slot,
     )
 
 
