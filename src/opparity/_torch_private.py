@@ -23,6 +23,65 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
+def switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to read and write each process-wide switch, by the public statement that sets it.
+
+    A switch that changes others comes before them. The public attributes are slow, and can be frozen.
+    """
+    native, bind = torch._C, functools.partial
+
+    def named(name: str) -> tuple[Any, Any]:
+        return getattr(native, f"_get_{name}"), getattr(native, f"_set_{name}")
+
+    def legacy(name: str) -> tuple[Any, Any]:
+        """These cannot be read while `fp32_precision` contradicts them, and are then None."""
+        read, write = named(name)
+
+        def read_or_none() -> Any:
+            try:
+                return read()
+            except RuntimeError:
+                return None
+
+        return read_or_none, lambda value: value is None or write(value)
+
+    def fp32(*key: str) -> tuple[Any, Any]:
+        return bind(native._get_fp32_precision_getter, *key), bind(native._set_fp32_precision_setter, *key)
+
+    def default_device() -> str | None:
+        context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        return None if context is None else str(context.device)
+
+    table = {
+        "set_grad_enabled({!r})": (torch.is_grad_enabled, native._set_grad_enabled),
+        "set_default_dtype({!r})": (torch.get_default_dtype, torch.set_default_dtype),
+        "set_default_device({!r})": (default_device, torch.set_default_device),
+        "set_deterministic_debug_mode({!r})": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "utils.deterministic.fill_uninitialized_memory = {!r}": named("deterministic_fill_uninitialized_memory"),
+        "backends.fp32_precision = {!r}": fp32("generic", "all"),
+        "backends.cudnn.fp32_precision = {!r}": fp32("cuda", "all"),
+        "backends.mkldnn.fp32_precision = {!r}": fp32("mkldnn", "all"),
+        "set_float32_matmul_precision({!r})": legacy("float32_matmul_precision"),
+        "backends.cudnn.allow_tf32 = {!r}": legacy("cudnn_allow_tf32"),
+    }
+    for path in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn"):
+        table[f"backends.{path}.fp32_precision = {{!r}}"] = fp32(*path.replace("cudnn", "cuda").split("."))
+    for path in ("mkldnn.enabled", "mkldnn.deterministic", "cudnn.enabled", "cudnn.deterministic", "cudnn.benchmark"):
+        table[f"backends.{path} = {{!r}}"] = named(path.replace(".", "_"))
+    for name in ("fp16_accumulation", "fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction"):
+        attribute = torch.backends.cuda.matmul, f"allow_{name}"
+        table[f"backends.cuda.matmul.allow_{name} = {{!r}}"] = bind(getattr, *attribute), bind(setattr, *attribute)
+    for name in ("flash", "mem_efficient", "math", "cudnn"):
+        accessors = getattr(native, f"_get_{name}_sdp_enabled"), getattr(native, f"_set_sdp_use_{name}")
+        table[f"backends.cuda.enable_{name}_sdp({{!r}})"] = accessors
+    for device in ("cpu", "cuda", "xpu", "mps", "privateuseone"):
+        dtype = bind(torch.get_autocast_dtype, device), bind(torch.set_autocast_dtype, device)
+        enabled = bind(torch.is_autocast_enabled, device), bind(torch.set_autocast_enabled, device)
+        table[f"set_autocast_dtype({device!r}, {{!r}})"] = dtype
+        table[f"set_autocast_enabled({device!r}, {{!r}})"] = enabled
+    return {f"torch.{statement}": accessors for statement, accessors in table.items()}
+
+
 class Parameter(NamedTuple):
     name: str
     default: Any

@@ -91,6 +91,7 @@ def silu_with_gradient_times(scale):
     return silu
 
 
+@pytest.mark.upstream
 def test_a_right_gradient_is_not_blamed_where_pytorchs_is_wrong():
     result = opparity.check_op(F.silu, silu_with_gradient_times(1), **COMPLEX_GRADIENTS)
     assert not result.findings

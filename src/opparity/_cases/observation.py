@@ -30,6 +30,8 @@ class Staged(NamedTuple):
     run: Callable[[], Observation]
     pure_torch: bool
     """The reference is known to compute with PyTorch's operators alone."""
+    cotangents: Mapping[Slot, torch.Tensor]
+    """The incoming gradients that the run will use."""
 
 
 class Experiment(Protocol):

@@ -49,11 +49,6 @@ def _of_order(trial: Trial, kind: str) -> Mismatch | None:
         if all(trial.got.seen.get(slot) is None for slot in values):
             trial.judged.discard(Check.GRADIENT)
         return finite_differences.against_eager(trial, list(values)) if trial.plain_eager else None
-    if excused := finite_differences.for_subject(trial, values):
-        mismatch = trial.compare(Check.GRADIENT, {slot: values[slot] for slot in values if slot not in excused})
-        if mismatch is None:
-            trial.doubts[Check.GRADIENT] = finite_differences.SIDES_WITH_SUBJECT
-            return None
     missing = [slot for slot in values if trial.got.seen.get(slot) is None and mismatch.message.startswith(str(slot))]
     if missing:
         proof = (f'assert {source(missing[0])} is not None, "no gradient arrived"',)

@@ -13,7 +13,7 @@ from opparity._checks.reference import CallConvention, stage
 from opparity._checks.runs import Run, execute
 from opparity._checks.subject import Subject, state_of
 from opparity._targets.base import Batch, Target
-from opparity._targets.eager import Eager
+from opparity._targets.eager import is_eager
 
 
 class Graph:
@@ -26,7 +26,7 @@ class Graph:
         ]
         self._unused = True
         self._subject = members[0][0]
-        if type(target) is Eager:
+        if is_eager(target):
             self._forward: Callable[..., Sequence[Any]] = lambda *tensors: [self._first[0].call.forward(*tensors)]
         else:
             # Exporters run the example, which may change it.

@@ -96,7 +96,7 @@ class Reference:
             finally:
                 self._subject.restore()
 
-        return Staged(run.inputs.tensors, start, self._subject.torch_reference)
+        return Staged(run.inputs.tensors, start, self._subject.torch_reference, run.cotangents)
 
     def _stage(self, change: Change | None) -> Run:
         return stage(

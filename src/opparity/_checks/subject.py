@@ -1,5 +1,6 @@
 """What is being checked, and what it is checked against."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from opparity._cases import given
 from opparity._cases.case import Case, Tensor
 from opparity._cases.observation import identical
 from opparity._catalog.op import USER, Op
+from opparity._checks import flags as switches
 from opparity._core.errors import UsageError
 
 Function = Callable[..., Any]
@@ -32,6 +34,9 @@ class Subject:
     reference_state: Mapping[str, Tensor] = field(default_factory=dict)
     captured: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
     """Tensors that the functions close over, each with its original values."""
+    flags: switches.Flags = field(default_factory=switches.default_dtype)
+    """What the subject's file, or its caller, has set for it."""
+    notes: tuple[str, ...] = ()
 
     @property
     def own_reference(self) -> bool:
@@ -52,6 +57,10 @@ class Subject:
 
     def against_itself(self) -> "Subject":
         return replace(self, reference=self.function)
+
+    def ambient(self) -> contextlib.AbstractContextManager[None]:
+        """Puts the subject's flags in force for a block, and undoes whatever the block sets."""
+        return switches.in_force(self.flags)
 
     def restore(self) -> None:
         """Undo what a run did to the tensors that the functions close over."""
