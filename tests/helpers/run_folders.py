@@ -13,12 +13,13 @@ from opparity._core.result import Finding
 from opparity._core.vocabulary import Check, Severity, Status
 from opparity._store import reading
 from opparity._store.folder import RunFolder
-from opparity._store.records import Batch, Cell, Entry, FindingRecord, Finished, Planned, Shard
+from opparity._store.records import VERSION, Batch, Cell, Difference, Entry, FindingRecord, Finished, Planned, Shard
 
 SAMPLE, MODEL_SAMPLE = (SAMPLES / name for name in ("run_v1", "model_v1"))
 HOSTILE = '</script></pre><img src=x onerror="window.hit=1"><!-- `|` ``` [a](http://b) @c {{7*7}} ]]> \\| &lt;'
 UNPRINTABLE = "\x1b[2J\0\ud800\uffff"
 DTYPES = ["float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int64", "int32", "int8", "bool"]
+_KINDS = (Cell, Difference, Finding)
 POINTS = (Element(0, 1.0, 0.0, 1e-6, False), Element(5, 2.0, 0.5, 2e-6, True), Element(9, None, None, 0.0, True))
 
 
@@ -49,6 +50,10 @@ def finding(op, trigger="only when: x has a zero", severity="wrong", symptom="ou
     return replace(made, **fields)
 
 
+def difference(rule="ties", cases=3, elements=10, message="result[5]: got 1, expected 0. Any tied element may win."):
+    return Difference(f"open: {rule}", cases, elements, "float32", Check.FORWARD, message, f"f(x) with x: [{elements}]")
+
+
 def failing(*findings):
     """An operator that passes some cases and has these findings."""
     return [cell(), *(cell(f.status, f.cases, f.dtype, [f.check]) for f in findings), *findings]
@@ -58,8 +63,8 @@ def script_of(found):
     return f"import torch\n\n# {found.trigger!r}\nassert False\n"
 
 
-def write_run(path, operators, unfinished=(), shard=(1, 1), torch="2.13.0", **settings):
-    """`operators` gives each name its cells and findings."""
+def write_run(path, operators, unfinished=(), shard=(1, 1), torch="2.13.0", named=(), version=VERSION, **settings):
+    """`operators` gives each name its cells, differences and findings."""
     base, shard = reading.header_of(SAMPLE), Shard(*shard)
     entries = tuple(Entry(name, name) for name in operators)
     sweep = structs.replace(base.sweep, subjects=entries, settings=replace(base.sweep.settings, **settings))
@@ -69,10 +74,10 @@ def write_run(path, operators, unfinished=(), shard=(1, 1), torch="2.13.0", **se
     for position, (name, items) in enumerate(operators.items()):
         if not shard.owns(position):
             continue
-        cells, findings = ([item for item in items if isinstance(item, kind)] for kind in (Cell, Finding))
-        batch = Batch(subject=name, start=0, seconds=1, elapsed=1, cells=tuple(cells), signatures=())
-        folder.append(Planned(name, batch.drawn))
-        folder.append(batch)
+        cells, differences, findings = (tuple(i for i in items if isinstance(i, kind)) for kind in _KINDS)
+        batch = Batch(subject=name, start=0, seconds=1, elapsed=1, cells=cells, signatures=())
+        folder.append(Planned(name, batch.drawn, named=name in named))
+        folder.append(structs.replace(batch, differences=differences, version=version))
         if name not in unfinished:
             claims = tuple(
                 FindingRecord(f"{name} {f.trigger} {f._evidence and f._evidence.symptom}", f.cases, f.severity, f)

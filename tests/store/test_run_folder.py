@@ -154,8 +154,8 @@ def test_windows_line_ends_change_nothing(folder):
 
 
 def test_a_newer_format_is_refused(folder):
-    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(UsageError, match="format version 2"):
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"version": 1', '"version": 3'))
+    with pytest.raises(UsageError, match="format version 3"):
         open_run([folder])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from opparity._core.vocabulary import Check, Severity, Status
+from opparity._core.vocabulary import Check, Severity, Status, rank
 from opparity._core.wording import plural
 
 DEATHS = (Status.CRASH.value, Status.TIMEOUT.value)
@@ -41,13 +41,14 @@ class Scope:
 
     def admits(self, facts: Facts) -> bool:
         """Whether a failure of this case could be covered."""
-        needed = {*self.when, *["extreme"] * (self.severity is Severity.EDGE)}
+        needed = {*self.when, "extreme"} if self.severity is Severity.EDGE else set(self.when)
         return self.has_dtype(facts.dtype) and needed <= facts.traits and facts.elements >= self.min_elements
 
     def covers(self, facts: Facts, check: Check, symptom: str, severity: Severity) -> bool:
         # Nothing but its own name covers a death, so that no entry hides one by accident.
         named = symptom in self.symptom or (symptom not in DEATHS and _matches(symptom, self.symptom or ["*"]))
-        mild = self.severity in (Severity.WRONG, severity) or severity is Severity.IMPRECISE
+        # An `edge` entry covers whatever fails on extreme inputs, also when those inputs do not explain the error.
+        mild = self.severity is Severity.EDGE or rank(severity) <= rank(self.severity)
         if severity is Severity.EDGE:
             facts = replace(facts, traits=facts.traits | {"extreme"})
         return named and mild and self.has_check(check) and self.admits(facts)
@@ -89,10 +90,11 @@ class KnownFailure(Scope):
         return _matches(target.lower(), self.target) and any(_matches(one, self.device or ["*"]) for one in devices)
 
     def __str__(self) -> str:
-        either = [" or ".join(values) for values in (self.check, self.dtype, self.symptom) if values]
-        scope = [*either, *[self.severity] * (self.severity is not Severity.WRONG), *self.when]
-        scope += [f"{self.min_elements} or more elements"] * bool(self.min_elements)
-        details = f" ({', '.join(scope)})" * bool(scope)
+        scope = [" or ".join(values) for values in (self.check, self.dtype, self.symptom) if values]
+        scope += self.when if self.severity is Severity.WRONG else (self.severity, *self.when)
+        if self.min_elements:
+            scope.append(f"{self.min_elements} or more elements")
+        details = f" ({', '.join(scope)})" if scope else ""
         return f"{', '.join(self.op)} on {', '.join(self.target)}{details}: {self.reason}"
 
 

@@ -9,6 +9,8 @@ from opparity._core.vocabulary import Check, Severity, Status, rank
 from opparity._core.wording import abridged, plural
 
 _ALSO_SHOWN = 8
+_DIFFERENCES_SHOWN = 5
+_GAPS_SHOWN = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,8 @@ class Finding:
     severity: Severity
     message: str
     trigger: str
-    repro: Path
+    repro: Path | None
+    """None only for a difference."""
     repro_confirmed: bool
     """Whether the script was run and failed for the reported reason."""
     call: str
@@ -43,8 +46,9 @@ class Finding:
     _evidence: Evidence | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
-        repro = str(self.repro) if self.repro_confirmed else f"{self.repro} (not confirmed: see its first lines)"
-        rows = {"call": self.call, "trigger": self.trigger, "repro": repro}
+        rows = {"call": self.call, "trigger": self.trigger}
+        if self.repro:
+            rows["repro"] = f"{self.repro}{'' if self.repro_confirmed else ' (not confirmed: see its first lines)'}"
         if self.also:
             rows["also"] = abridged(self.also, _ALSO_SHOWN)
         if self.module is not None:
@@ -74,6 +78,10 @@ class Result:
     """By dtype, the smallest relative error that would have been caught at a typical output element."""
     stale: tuple[str, ...] = ()
     """The known failures that were tried and did not fail."""
+    differences: tuple[Finding, ...] = ()
+    """Results that differ where PyTorch leaves them open. With `fail_on="open"` they are findings instead."""
+    _gaps: tuple[str, ...] = ()
+    """The notes that say why the run is inconclusive or unsupported."""
 
     @property
     def ok(self) -> bool:
@@ -97,14 +105,33 @@ def fails_run(finding: Finding, fail_on: Severity) -> bool:
     return finding.status is not Status.FAIL or rank(finding.severity) >= rank(fail_on)
 
 
+def about_differences(result: Result) -> str:
+    """Counts the differences, and says how to get their repros."""
+    cases = plural(sum(difference.cases for difference in result.differences), "case")
+    return (
+        f"{plural(len(result.differences), 'difference')} in {cases} where PyTorch leaves the result open; "
+        'fail_on="open" (--fail-on open) makes them findings with repros'
+    )
+
+
+def reason(result: Result) -> str:
+    """Why the run is inconclusive or unsupported, on one line. Empty for any other status."""
+    more = len(result._gaps) - _GAPS_SHOWN
+    return "; ".join(result._gaps[:_GAPS_SHOWN]) + (f"; and {more} more in the notes" if more > 0 else "")
+
+
 def closing_lines(result: Result) -> str:
-    """The notes and the verdict, without the findings."""
-    lines = [f"note: {note}" for note in result.notes]
+    """The differences, the notes and the verdict, without the findings."""
+    shown = result.differences[:_DIFFERENCES_SHOWN]
+    lines = [f"open: {one.op}, {plural(one.cases, 'case')} [{one.id}]: {one.message}" for one in shown]
+    if shown:
+        lines.append(about_differences(result))
+    lines += [f"note: {note}" for note in result.notes if note not in result._gaps[:_GAPS_SHOWN]]
     lines += [f"stale: a known failure that now passes: {entry}" for entry in result.stale]
     if result.ok and result.resolution:
         errors = ", ".join(f"{error:.1g} in {dtype}" for dtype, error in result.resolution.items())
         lines.append(f"would have caught a relative error of {errors}")
     counts = ", ".join(f"{count} {status}" for status, count in result.counts.items() if count) or "none run"
     findings, cases = plural(len(result.findings), "finding"), plural(result.cases, "case")
-    lines.append(f"{result.status.upper()}: {findings} in {cases} ({counts})")
-    return "\n".join(lines)
+    verdict = f"{result.status.upper()}: {findings} in {cases} ({counts})"
+    return "\n".join([*lines, f"{verdict}: {reason(result)}" if result._gaps else verdict])

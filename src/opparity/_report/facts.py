@@ -12,9 +12,10 @@ from opparity._store.records import Header
 from opparity._store.survey import Survey
 
 MEANINGS = {
-    Severity.WRONG: "on ordinary inputs",
-    Severity.EDGE: "only on extreme, non-finite or invalid inputs",
+    Severity.WRONG: "a gross error that extreme inputs do not explain",
+    Severity.EDGE: "only because inputs are extreme, non-finite or invalid",
     Severity.IMPRECISE: "beyond rounding, but small beside the output",
+    Severity.OPEN: "where PyTorch leaves the result open",
 }
 NO_REPRO = "The script is missing from the run folder, or too long to show."
 _ALWAYS = ("target", "device", "seed")
@@ -84,7 +85,9 @@ def details(finding: Finding) -> dict[str, str]:
 
 def caveats(finding: Finding) -> list[str]:
     """What someone who copies the repro must know."""
-    stored = os.path.lexists(finding.repro.parent / f"{finding.repro.stem}.bin")
-    lines = ["When it was written, this script was not confirmed to fail: see its first lines."]
-    lines *= not finding.repro_confirmed
-    return lines + ["It reads its values from the .bin file of the same name, which must go with it."] * stored
+    lines = []
+    if not finding.repro_confirmed:
+        lines.append("When it was written, this script was not confirmed to fail: see its first lines.")
+    if finding.repro and os.path.lexists(finding.repro.parent / f"{finding.repro.stem}.bin"):
+        lines.append("It reads its values from the .bin file of the same name, which must go with it.")
+    return lines

@@ -81,6 +81,8 @@ def bug_report(survey: Survey, finding: Finding) -> str:
 
 def _repro(survey: Survey, finding: Finding) -> str:
     script = survey.repro(finding)
+    if finding.repro is None:
+        return "It has no script. A run with `--fail-on open` writes one."
     if script is None:
         return f"{facts.NO_REPRO} Its name is {code(finding.repro.name)}."
     return "\n\n".join([fenced(script, "python"), *facts.caveats(finding)])

@@ -14,7 +14,12 @@ from opparity._core.result import Finding, Result, closing_lines
 from opparity._core.text import printable, printable_lines
 from opparity._core.vocabulary import Severity, Status
 
-_SEVERITY_STYLES = {Severity.WRONG: "bold red", Severity.EDGE: "bold yellow", Severity.IMPRECISE: "bold cyan"}
+_SEVERITY_STYLES = {
+    Severity.WRONG: "bold red",
+    Severity.EDGE: "bold yellow",
+    Severity.IMPRECISE: "bold cyan",
+    Severity.OPEN: "bold blue",
+}
 
 
 class Terminal:

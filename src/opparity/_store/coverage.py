@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from opparity._core.vocabulary import Check, Status
+from opparity._store.records import FAILED as FAILED
+from opparity._store.records import JUDGED as JUDGED
 from opparity._store.records import Batch, Cell, Planned, Record
 
-FAILED = (Status.FAIL, Status.CRASH, Status.TIMEOUT)
-JUDGED = (Status.PASS, *FAILED, Status.KNOWN)
 OTHER_REASONS = "other reasons"
 _REASONS_KEPT = 12
 """For each status of a square. A reason may quote a shape or a value, so their number has no bound of its own."""

@@ -42,5 +42,5 @@ def write(
 
 
 def relocated(model: Model, move: Callable[[Path], Path]) -> Model:
-    findings = tuple(replace(finding, repro=move(finding.repro)) for finding in model.result.findings)
+    findings = tuple(replace(finding, repro=finding.repro and move(finding.repro)) for finding in model.result.findings)
     return structs.replace(model, result=replace(model.result, findings=findings))

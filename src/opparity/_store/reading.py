@@ -120,7 +120,7 @@ def relocated(record: Record, move: Callable[[Path], Path]) -> Record:
         return record
     claims = (
         structs.replace(claim, finding=dataclasses.replace(claim.finding, repro=move(claim.finding.repro)))
-        if claim.finding
+        if claim.finding and claim.finding.repro
         else claim
         for claim in record.claims
     )

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from opparity._core.known import Scope
 from opparity._core.result import Finding
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Severity, Status
 
-FORMAT, VERSION = "opparity run", 1
+FORMAT, VERSION = "opparity run", 2
+FAILED = (Status.FAIL, Status.CRASH, Status.TIMEOUT)
+JUDGED = (Status.PASS, *FAILED, Status.KNOWN)
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -76,7 +78,7 @@ class Planned(Struct, frozen=True, tag_field="kind", tag="planned"):
     """Whether the user asked for this subject by its name, and not by a glob, a family or the whole catalog."""
 
 
-class Cell(Struct, frozen=True):
+class Cell(Struct, frozen=True, omit_defaults=True):
     """Cases that ended alike."""
 
     status: Status | None
@@ -85,6 +87,29 @@ class Cell(Struct, frozen=True):
     checks: tuple[Check, ...]
     reason: str
     cases: int
+    doubted: tuple[Check, ...] = ()
+    """The checks that these cases were meant for, and left without a verdict."""
+    given: bool = False
+    """Whether this is the very call that the user gave."""
+    empty: bool = False
+    """Whether they passed without a single element to compare."""
+
+
+class Difference(Struct, frozen=True):
+    """The cases that differ under one rule for results that PyTorch leaves open, shown by the smallest."""
+
+    symptom: str
+    cases: int
+    elements: int
+    dtype: str
+    check: Check
+    message: str
+    call: str
+
+    def merged(self, earlier: "Difference | None") -> "Difference":
+        if earlier is None:
+            return self
+        return structs.replace(self if self.elements < earlier.elements else earlier, cases=earlier.cases + self.cases)
 
 
 class SetAside(Struct, frozen=True):
@@ -123,6 +148,9 @@ class Batch(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch"):
     failures: dict[str, Any] | None = {}
     """None if they were not stored, in which case resuming starts the subject again."""
     tried: tuple[Tried, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    version: int = 1
+    """The format that it was written in. After a resume, that may be newer than the header's."""
 
     @property
     def drawn(self) -> int:

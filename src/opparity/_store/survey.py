@@ -45,6 +45,8 @@ class Survey:
 
     def repro(self, finding: Finding) -> str | None:
         """Folders are passed around, so a link in one must not get a file of the reader's into a report."""
+        if finding.repro is None:
+            return None
         try:
             path = finding.repro.resolve(strict=True)
             if path != finding.repro or path.suffix != ".py" or not path.is_file():

@@ -7,7 +7,8 @@ from opparity._core.result import Finding, Result
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import rank
 from opparity._store.records import Batch, Finished, Planned, Record
-from opparity._store.tally import Tally, result_of
+from opparity._store.tally import Tally
+from opparity._store.verdict import result_of
 
 
 class RunTotals:
@@ -29,6 +30,7 @@ class RunTotals:
                 tally = self.tallies[record.subject] = tally if record.top_up else Tally()
                 tally.planned += record.cases
                 tally.topped_up = record.top_up
+                tally.named |= record.named
                 tally.notes |= dict.fromkeys(record.notes)
             case Batch() if record.start == tally.drawn:
                 tally.count(record)
@@ -64,6 +66,6 @@ class RunTotals:
             for claim in tally.claims:
                 finding = findings[claim.key]
                 severity = max(finding.severity, claim.severity, key=rank)
-                also = finding.also + (name,) * (name not in (finding.op, *finding.also))
+                also = finding.also if name in (finding.op, *finding.also) else (*finding.also, name)
                 findings[claim.key] = replace(finding, cases=finding.cases + claim.cases, severity=severity, also=also)
         return result_of(self.tallies, list(findings.values()), settings, notes, elsewhere)
