@@ -42,6 +42,8 @@ class Mismatch:
     """The worst element as it came and as it should be, each as the text of a complex number."""
     slot: Slot | None = None
     """The value at fault."""
+    error: str = ""
+    """The exception's summary, when raising it is the failure."""
 
     @property
     def kind(self) -> tuple[Check, str]:
