@@ -85,7 +85,7 @@ def test_a_typed_import_is_found_from_the_working_folder_or_from_home(tmp_path, 
 
 
 def test_the_sample_and_the_manual_have_every_key():
-    manual = (SAMPLE.parents[2] / "docs" / "settings.md").read_text()
+    manual = (SAMPLE.parents[3] / "docs" / "settings.md").read_text()
     document = tomllib.loads(CLEAN)
     assert document.keys() == schema._SETTINGS.keys()
     assert tuple(document["known"][0]) == schema.ENTRY_KEYS
@@ -208,6 +208,8 @@ SAVED = {
     "crlf": lambda source: source.replace("\n", "\r\n").encode(),
     "cr": lambda source: source.replace("\n", "\r").encode(),
     "utf-16": lambda source: source.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda source: codecs.BOM_UTF16_BE + source.encode("utf-16-be"),
+    "utf-32": lambda source: source.encode("utf-32"),
     "a pasted symptom": lambda source: source.replace("output value", "Output\xa0value").encode(),
     "gzip": lambda source: gzip.compress(source.encode()),
     "no last line end": lambda source: source.rstrip().encode(),
@@ -226,8 +228,8 @@ def test_a_file_as_people_save_it_is_read_and_added_to(tmp_path, save):
     assert writing.add(path, [ENTRY]) == [ENTRY]
     after = text.read(path)
     assert after.content.startswith(before.content)
-    assert after.content.count(before.line_end) == after.plain.count("\n")
-    assert (after.mark, after.compressed) == (before.mark, before.compressed)
+    assert len(set(re.findall(r"\r\n|\r|\n", after.content))) == 1
+    assert (after.encoding, after.compressed) == (before.encoding, before.compressed)
     assert loading.load(path).known == (*parsed(CLEAN).known, ENTRY)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 from paths import SAMPLES
 
-from opparity._core.measurements import Element, Evidence, Sample
+from opparity._core.measurements import Element, FailureDetails, Sample
 from opparity._core.result import Finding
 from opparity._core.vocabulary import Check, Severity, Status
 from opparity._store import reading
@@ -45,7 +45,7 @@ def finding(op, trigger="only when: x has a zero", severity="wrong", symptom="ou
         repro_confirmed=True,
         call=f"{op}(x) with x: float32[10]",
         cases=10,
-        _evidence=Evidence(symptom, Sample(10, 2, None, POINTS), f"{op}(x)"),
+        _evidence=FailureDetails(symptom, Sample(10, 2, None, POINTS), f"{op}(x)"),
     )
     return replace(made, **fields)
 
@@ -69,7 +69,8 @@ def write_run(path, operators, unfinished=(), shard=(1, 1), torch="2.13.0", name
     entries = tuple(Entry(name, name) for name in operators)
     sweep = structs.replace(base.sweep, subjects=entries, settings=replace(base.sweep.settings, **settings))
     folder = RunFolder(path, resume=False)
-    folder.begin(structs.replace(base, sweep=sweep, shard=shard, versions=base.versions | {"torch": torch}))
+    versions = base.versions | {"torch": torch}
+    folder.begin(structs.replace(base, version=version, sweep=sweep, shard=shard, versions=versions))
     folder.repros.mkdir()
     for position, (name, items) in enumerate(operators.items()):
         if not shard.owns(position):

@@ -31,8 +31,8 @@ from opparity._checks.sampling import sample_of
 from opparity._judge.judge import Deviation
 from opparity._report import html, junit, markdown
 from opparity._report.json import of_result
+from opparity._store.details import LONGEST_REPRO, open_details
 from opparity._store.folder import RunFolder
-from opparity._store.survey import LONGEST_REPRO, open_survey
 
 ABS = finding("abs")
 
@@ -105,7 +105,7 @@ def test_wrong_usage(report, folder, monkeypatch, flags, cause):
     monkeypatch.chdir(folder.parent)
     status, _, err = report("run", *flags)
     assert status == 2 and cause in err
-    assert open_survey([folder]).repro(open_survey([folder]).findings[0]) == script_of(ABS)
+    assert open_details([folder]).repro(open_details([folder]).findings[0]) == script_of(ABS)
 
 
 def test_a_bug_report_stands_alone(report, folder):
@@ -142,13 +142,13 @@ def test_a_repro_is_read_only_from_its_place(tmp_path, way):
     else:
         (folder / "repros").mkdir()
         (Path.symlink_to if way == "link" else Path.hardlink_to)(folder / "repros" / "secret.py", secret)
-    survey = open_survey([folder])
+    run = open_details([folder])
     for render in (html.render, junit.render, markdown.summary):
-        assert "private words" not in render(survey) and "missing from the run folder" in render(survey)
+        assert "private words" not in render(run) and "missing from the run folder" in render(run)
 
 
 def outcomes(folder):
-    root = ElementTree.fromstring(junit.render(open_survey([folder])).encode())
+    root = ElementTree.fromstring(junit.render(open_details([folder])).encode())
     found = {case.get("name"): case[0].tag.replace("system-out", "pass") for case in root.iter("testcase")}
     for element in (root, root[0]):
         totals = [int(element.get(name)) for name in ("tests", "failures", "errors", "skipped")]
@@ -182,8 +182,8 @@ def structure(text):
 
 
 def test_markup_stays_text(tmp_path, report):
-    hostile, plain = (open_survey([hostile_run(tmp_path / name, text)]) for name, text in (("a", HOSTILE), ("b", "x")))
-    for render in (markdown.summary, lambda survey: markdown.bug_report(survey, survey.findings[0])):
+    hostile, plain = (open_details([hostile_run(tmp_path / name, text)]) for name, text in (("a", HOSTILE), ("b", "x")))
+    for render in (markdown.summary, lambda run: markdown.bug_report(run, run.findings[0])):
         assert structure(render(hostile))[0] == structure(render(plain))[0]
         assert any(HOSTILE in text for text in structure(render(hostile))[1])
     failure = ElementTree.fromstring(junit.render(hostile).encode()).find(".//failure")
@@ -193,18 +193,18 @@ def test_markup_stays_text(tmp_path, report):
 
 
 def test_a_job_summary_fits(tmp_path):
-    assert markdown.summary(open_survey([large_run(tmp_path / "large")])).count("| **") == 300
+    assert markdown.summary(open_details([large_run(tmp_path / "large")])).count("| **") == 300
     wordy = {f"op{n}": failing(finding(f"op{n}", "é" * 3000)) for n in range(600)}
-    text = markdown.summary(open_survey([write_run(tmp_path / "wordy", wordy)]))
+    text = markdown.summary(open_details([write_run(tmp_path / "wordy", wordy)]))
     assert 2**19 < len(text.encode()) < 2**20 and text.splitlines()[-1].startswith("The rest is left out")
 
 
 def test_stale_entries_are_shown_everywhere(folder):
-    survey = open_survey([folder])
-    survey = replace(survey, result=replace(survey.result, stale=("cos on eager: mended",)))
-    texts = [str(survey.result), html.render(survey), junit.render(survey), markdown.summary(survey)]
+    run = open_details([folder])
+    run = replace(run, result=replace(run.result, stale=("cos on eager: mended",)))
+    texts = [str(run.result), html.render(run), junit.render(run), markdown.summary(run)]
     assert all("cos on eager: mended" in text for text in texts)
-    assert of_result(survey.result)["stale"] == ["cos on eager: mended"]
+    assert of_result(run.result)["stale"] == ["cos on eager: mended"]
 
 
 def test_a_folder_of_shards_is_one_run(report, tmp_path):
@@ -215,7 +215,7 @@ def test_a_folder_of_shards_is_one_run(report, tmp_path):
 
 
 def test_a_folder_without_samples_still_makes_a_page():
-    page = html.render(open_survey([SAMPLE]))
+    page = html.render(open_details([SAMPLE]))
     assert "got nan, expected 0.620405" in page and "<h4>Error against" not in page
 
 
@@ -279,14 +279,14 @@ def test_locate_leaves_a_report_among_other_files(command, report, tmp_path):
     flags = ["--device", "toy", "--import", "model.py", "--no-shrink", "--json"]
     located = command("locate", "model.py", *flags, "--out", ".")
     assert json.loads(report(tmp_path, "--json")[1]) == json.loads(located.stdout)
-    survey = open_survey([tmp_path])
-    assert [(stop.module, stop.status) for stop in survey.path] == [("0", "pass"), ("1", "pass"), ("2", "fail")]
-    assert [stop.error for stop in survey.path] == [0, pytest.approx(2**-22, rel=0.6), 0.25]
-    assert "softplus" in survey.repro(survey.findings[0]) and (tmp_path / "run.json").read_text() == "mine"
+    run = open_details([tmp_path])
+    assert [(stop.module, stop.status) for stop in run.path] == [("0", "pass"), ("1", "pass"), ("2", "fail")]
+    assert [stop.error for stop in run.path] == [0, pytest.approx(2**-22, rel=0.6), 0.25]
+    assert "softplus" in run.repro(run.findings[0]) and (tmp_path / "run.json").read_text() == "mine"
 
 
 def test_a_workload_leaves_a_report(command, tmp_path):
     (tmp_path / "train.py").write_text("import torch\ntorch.ones(5, 3).cumsum(1)")
     assert command("check", "--from", "train.py", "--out", "out").returncode == 0
-    survey = open_survey([tmp_path / "out"])
-    assert survey.result.ok and survey.rows["Tensor.cumsum"].squares["float32"].counts == {"pass": 3}
+    run = open_details([tmp_path / "out"])
+    assert run.result.ok and run.rows["Tensor.cumsum"].dtypes["float32"].counts == {"pass": 3}

@@ -7,7 +7,7 @@ import pytest
 from run_folders import HOSTILE, MODEL_SAMPLE, cell, failing, finding, hostile_run, large_run, script_of, write_run
 
 from opparity._report import html
-from opparity._store.survey import open_survey
+from opparity._store.details import open_details
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -34,8 +34,8 @@ def show(context, tmp_path):
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", lambda error: trouble.append(error))
 
-    def opened(survey, address=""):
-        file.write_text(html.render(survey), encoding="utf-8")
+    def opened(run, address=""):
+        file.write_text(html.render(run), encoding="utf-8")
         page.goto(file.as_uri() + address)
         return page
 
@@ -52,7 +52,7 @@ def small(tmp_path):
         "sum": [cell(), cell("inconclusive", 3, reason="rounding decides")],
         "cos": failing(finding("cos", severity="edge"), finding("cos", symptom="crash")),
     }
-    return open_survey([write_run(tmp_path / "run", operators)])
+    return open_details([write_run(tmp_path / "run", operators)])
 
 
 def matrix(page):
@@ -111,9 +111,9 @@ def test_from_a_cell_to_a_copied_repro_by_keyboard(show, small):
 
 
 def test_markup_stays_text(show, tmp_path):
-    survey, model = open_survey([hostile_run(tmp_path / "run")]), open_survey([MODEL_SAMPLE])
+    run, model = open_details([hostile_run(tmp_path / "run")]), open_details([MODEL_SAMPLE])
     path = tuple(replace(stop, op=HOSTILE, module=HOSTILE, source=HOSTILE, remark=HOSTILE) for stop in model.path)
-    page = show(replace(survey, path=path, result=replace(survey.result, stale=(HOSTILE,))))
+    page = show(replace(run, path=path, result=replace(run.result, stale=(HOSTILE,))))
     page.click(".grid tbody th button")
     places = ["h1", ".op", ".message", ".repro", "#notes", "#stale", ".stops", "#model svg", ".grid thead", "#cell"]
     assert [place for place in places if HOSTILE[:70] not in page.text_content(place)] == []
@@ -121,10 +121,10 @@ def test_markup_stays_text(show, tmp_path):
 
 
 def test_a_large_run_stays_usable_on_a_phone(show, tmp_path):
-    survey = open_survey([large_run(tmp_path / "run")])
-    last = survey.findings[-1]
-    assert (survey.result.cases > 100_000, len(survey.rows), len(survey.findings)) == (True, 830, 300)
-    page = show(survey, f"#finding-{last.id}")
+    run = open_details([large_run(tmp_path / "run")])
+    last = run.findings[-1]
+    assert (run.result.cases > 100_000, len(run.rows), len(run.findings)) == (True, 830, 300)
+    page = show(run, f"#finding-{last.id}")
     page.set_viewport_size({"width": 360, "height": 740})
     expect(page.locator(f"#finding-{last.id} svg")).to_be_visible()
     page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
@@ -139,7 +139,7 @@ def test_a_large_run_stays_usable_on_a_phone(show, tmp_path):
 
 
 def test_error_along_a_model(show):
-    page = show(open_survey([MODEL_SAMPLE]))
+    page = show(open_details([MODEL_SAMPLE]))
     expect(page.locator("#model .dot")).to_have_count(25)
     expect(page.locator("#model .label")).to_have_text("block3.act")
     page.locator("#model .reach").nth(15).click()

@@ -18,10 +18,10 @@ from opparity._report import html, junit, markdown
 from opparity._report.diff import views
 from opparity._report.diff.comparison import compare
 from opparity._store import model, reading, records
+from opparity._store.details import open_details
 from opparity._store.folder import RunFolder
 from opparity._store.reading import open_run
 from opparity._store.records import Batch, FindingRecord, Finished, Shard
-from opparity._store.survey import open_survey
 from opparity._store.totals import RunTotals
 from opparity._workers import file_bundle
 
@@ -77,11 +77,11 @@ def test_settings_that_are_newer_than_a_folder_have_their_defaults():
 
 
 def test_the_sample_of_a_model_still_reads():
-    survey = open_survey([MODEL_SAMPLE])
-    (found,) = survey.findings
-    assert (found.module, found.repro.parent, survey.result.cases) == ("block3.act", MODEL_SAMPLE.resolve(), 27)
-    assert (len(survey.path), survey.path[15].error, len(found._evidence.sample.points)) == (26, 0.00441, 52)
-    assert open_survey([MODEL_SAMPLE / model.FILE]).result == survey.result
+    run = open_details([MODEL_SAMPLE])
+    (found,) = run.findings
+    assert (found.module, found.repro.parent, run.result.cases) == ("block3.act", MODEL_SAMPLE.resolve(), 27)
+    assert (len(run.path), run.path[15].error, len(found._evidence.sample.points)) == (26, 0.00441, 52)
+    assert open_details([MODEL_SAMPLE / model.FILE]).result == run.result
 
 
 def test_damage_to_a_model_is_named_or_harmless(tmp_path):
@@ -96,14 +96,14 @@ def test_damage_to_a_model_is_named_or_harmless(tmp_path):
             whole[:at] + rng.choice([b"", b"7", b"\0", b"\xff", b'"']) + rng.choice([whole[at + 1 :], b""])
         )
         try:
-            assert open_survey([tmp_path]).result == expected.result and reading.model_in(file) == expected
+            assert open_details([tmp_path]).result == expected.result and reading.model_in(file) == expected
         except UsageError as error:
             assert model.FILE in str(error)
             refusals += 1
     assert refusals > 130
     file.write_bytes(whole.replace(b'"version":1', b'"version":2', 1))
     with pytest.raises(UsageError, match="format version 2"):
-        open_survey([tmp_path])
+        open_details([tmp_path])
 
 
 def places_in(value):
@@ -119,7 +119,7 @@ def test_odd_values_under_a_good_checksum_are_refused_or_shown(tmp_path, name):
     folder = (
         shutil.copytree(MODEL_SAMPLE, tmp_path / "a") if name == model.FILE else write_run(tmp_path / "a", operators)
     )
-    lines, sound, rng = (folder / name).read_text().splitlines(), open_survey([folder]), random.Random(0)
+    lines, sound, rng = (folder / name).read_text().splitlines(), open_details([folder]), random.Random(0)
     shown = 0
     for _ in range(120):
         documents = [{key: item for key, item in json.loads(line).items() if key != "crc32"} for line in lines]
@@ -128,13 +128,13 @@ def test_odd_values_under_a_good_checksum_are_refused_or_shown(tmp_path, name):
         sealed = (json.dumps(data | {"crc32": records._checksum(data)}) + "\n" for data in documents)
         (folder / name).write_text("".join(sealed))
         try:
-            survey = open_survey([folder])
+            run = open_details([folder])
         except UsageError as error:
             assert name in str(error)
             continue
-        page = html.render(survey).partition('id="data">')[2].partition("</script>")[0]
-        assert json.loads(page, parse_constant=pytest.fail) and junit.render(survey) and markdown.summary(survey)
-        assert views.as_markdown(compare(sound, survey)) and views.as_markdown(compare(survey, sound))
+        page = html.render(run).partition('id="data">')[2].partition("</script>")[0]
+        assert json.loads(page, parse_constant=pytest.fail) and junit.render(run) and markdown.summary(run)
+        assert views.as_markdown(compare(sound, run)) and views.as_markdown(compare(run, sound))
         shown += 1
     assert 10 < shown < 110
 

@@ -12,6 +12,9 @@ from opparity import Check, Status
 from opparity._cases.case import Backward, Case, Tensor
 from opparity._checks.outcome import Outcome
 from opparity._pipeline.batches import batch_of, filed
+from opparity._report import html, junit, markdown
+from opparity._report.diff.comparison import compare
+from opparity._store.details import open_details
 from opparity._store.reading import open_run
 
 DECLINED = cell("unsupported", reason="no kernel")
@@ -92,6 +95,14 @@ NO_GAPS = {
 @pytest.mark.parametrize(("operators", "options", "status"), NO_GAPS.values(), ids=NO_GAPS)
 def test_other_runs_are_not_inconclusive(tmp_path, operators, options, status):
     assert open_run([write_run(tmp_path / "run", operators, **options)]).result.status == status
+
+
+def test_every_report_and_diff_give_the_reason(tmp_path):
+    before = open_details([write_run(tmp_path / "a", {"a": [cell()], "b": [cell()]}, named="ab")])
+    run = open_details([write_run(tmp_path / "b", {"a": [cell()], "b": [EMPTY]}, named="ab")])
+    for render in (html.render, markdown.summary, junit.render):
+        assert "The run is inconclusive: nothing was judged for b" in render(run)
+    assert (compare(before, run).status, compare(run, run).status) == ("inconclusive", "pass")
 
 
 def test_a_reason_of_several_lines_stays_on_the_last(tmp_path):

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from opparity._core.dtypes import spelled
+from opparity._core.text import plural
 from opparity._core.vocabulary import Check, Severity, Status, rank
-from opparity._core.wording import plural
 
 DEATHS = (Status.CRASH.value, Status.TIMEOUT.value)
 NO_DTYPE = "none"
@@ -88,6 +89,16 @@ class KnownFailure(Scope):
     def is_for(self, target: str, device: str) -> bool:
         devices = (device, device.partition(":")[0])
         return _matches(target.lower(), self.target) and any(_matches(one, self.device or ["*"]) for one in devices)
+
+    def stale_line(
+        self, passed: int, failed: int, dtypes: Iterable[str] | None = None, checks: Iterable[Check] | None = None
+    ) -> str | None:
+        """Says that its cases now pass, unless the run was limited to `dtypes` or `checks` that leave some out."""
+        has_dtypes = dtypes is None or set(self.dtype) <= set(map(spelled, dtypes))
+        has_checks = checks is None or set(self.check) <= set(checks)
+        if failed or not (passed and has_dtypes and has_checks):
+            return None
+        return f"{self} [{plural(passed, 'case')} that it covers passed, and none failed]"
 
     def __str__(self) -> str:
         scope = [" or ".join(values) for values in (self.check, self.dtype, self.symptom) if values]

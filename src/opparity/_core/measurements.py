@@ -1,4 +1,4 @@
-"""The measurements behind a finding, which reports plot and `diff` compares. None of it is public."""
+"""The measurements that reports show and `diff` compares. None of it is public."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,7 +30,9 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FailureDetails:
+    """How a finding's cases fail."""
+
     symptom: str
     sample: Sample | None = None
     call: str = ""
@@ -38,7 +40,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Stop:
+class MeasuredCall:
     """One operator call on the way through a model."""
 
     op: str
@@ -49,3 +51,23 @@ class Stop:
     error: float | None
     """As `Sample.relative`. Infinite errors, and calls that were not measured, have None."""
     remark: str = ""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One subject's forward call under `--bench`. It has times only if the run and this call both passed."""
+
+    op: str
+    status: Status
+    call: str | None = None
+    subject_ns: int | None = None
+    reference_ns: int | None = None
+    note: str = ""
+
+    @property
+    def speedup(self) -> float | None:
+        return self.reference_ns / self.subject_ns if self.subject_ns and self.reference_ns else None
+
+
+Evidence = FailureDetails
+Stop = MeasuredCall

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opparity._core.measurements import Evidence
+from opparity._core.measurements import FailureDetails
+from opparity._core.text import abridged, plural
 from opparity._core.vocabulary import Check, Severity, Status, rank
-from opparity._core.wording import abridged, plural
 
 _ALSO_SHOWN = 8
 _DIFFERENCES_SHOWN = 5
@@ -43,7 +43,7 @@ class Finding:
     """From `locate`, `forward` or `backward`."""
     also: tuple[str, ...] = ()
     """The other operators of the run that fail in the same way, and get no finding of their own for it."""
-    _evidence: Evidence | None = field(default=None, repr=False, compare=False)
+    _evidence: FailureDetails | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         rows = {"call": self.call, "trigger": self.trigger}

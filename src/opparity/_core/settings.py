@@ -1,7 +1,7 @@
 """The one object that says how a run is made."""
 
-import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -11,6 +11,11 @@ from opparity._core.vocabulary import Check, Precision, Severity
 
 DEFAULT_TIMEOUT = 60
 """In seconds, for one case in a worker."""
+Reader = Callable[[str, Any], Any]
+"""Takes a setting's name and its value, and returns the value as it is used."""
+_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_LONGEST_DURATION = 40
+_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(sec|min|s|m|h|)\s*"
 
 
 class Keywords(TypedDict, total=False):
@@ -66,43 +71,70 @@ def settings_from(
     for name in keywords:
         if name not in Keywords.__annotations__:
             raise TypeError(str(unknown("setting", name, Keywords.__annotations__)))
-    given = {name: value for name, value in keywords.items() if value is not None}
-    if not isinstance(given.get("target_options", {}), Mapping):
-        raise UsageError(f"target_options must be a mapping, not {given['target_options']!r}.")
-    return Settings(
-        target=str(given.get("target", "eager")).strip(),
-        target_options=dict(given.get("target_options", {})),
-        device=str(given.get("device", "cpu")).strip().lower(),
-        seed=_whole("seed", given.get("seed", 0), least=0),
-        precision=member(Precision, given["precision"], "precision") if "precision" in given else None,
-        rtol=_tolerance("rtol", given.get("rtol")),
-        atol=_tolerance("atol", given.get("atol")),
-        fail_on=member(Severity, given.get("fail_on", "imprecise"), "severity"),
-        engines=bool(given.get("engines", True)),
-        checks=None if checks is None else frozenset(member(Check, c, "check") for c in _several("checks", checks)),
-        dtypes=None if dtypes is None else tuple(str(dtype) for dtype in _several("dtypes", dtypes)),
-        cases=None if cases is None else _whole("cases", cases, least=1),
-        huge=bool(huge),
-        shrink=shrink,
-    )
+    given = {**keywords, "checks": checks, "dtypes": dtypes, "cases": cases, "huge": huge, "shrink": shrink}
+    return Settings(**{name: READERS[name](name, value) for name, value in given.items() if value is not None})
 
 
-def _several(name: str, value: Any) -> list[Any]:
-    items = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
-    if not items:
-        raise UsageError(f"{name} is empty, so nothing would be checked. Leave it out to use all that apply.")
-    return items
+def wrong(key: str, expected: str, value: Any) -> UsageError:
+    shown = str(value).lower() if isinstance(value, bool) else repr(value) if isinstance(value, str) else str(value)
+    quoted = isinstance(value, str) and re.fullmatch(r"(?i)true|false|[\d.e+-]+", value.strip())
+    return UsageError(f"{key} must be {expected}, not {shown[:80]}.{' Leave out the quotes.' if quoted else ''}")
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
+def whole(least: int) -> Reader:
+    def read(key: str, value: Any) -> int:
+        is_whole = hasattr(value, "__index__") or (isinstance(value, float) and value.is_integer() and value < 2**63)
+        if isinstance(value, bool) or not is_whole or value < least:
+            raise wrong(key, f"a whole number, {least} or more", value)
+        return int(value)
+
+    return read
 
 
-def _tolerance(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise UsageError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+def several(read: Reader, may_be_empty: bool = False) -> Reader:
+    """One value stands for a list of one."""
+
+    def each(key: str, value: Any) -> tuple[Any, ...]:
+        items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
+        if not items and not may_be_empty:
+            raise UsageError(f"{key} is an empty list. Give it a value, or leave it out.")
+        return tuple(dict.fromkeys(read(key, item) for item in items))
+
+    return each
+
+
+def seconds(text: str, option: str) -> float:
+    """A duration as people type it."""
+    plain = text.strip().lower()
+    total = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, plain[:_LONGEST_DURATION]))
+    if len(plain) > _LONGEST_DURATION or total <= 0 or re.sub(_PART, "", plain):
+        raise UsageError(f"{option} takes a positive duration such as 90, 90s, 5m or 1h30m, not {text!r}.")
+    return total
+
+
+def _tolerance(key: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e308:
+        raise wrong(key, "a finite number, 0 or more", value)
     return float(value)
+
+
+def _mapping(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise wrong(key, "a mapping", value)
+    return dict(value)
+
+
+READERS: dict[str, Reader] = {
+    "target": lambda key, value: str(value).strip(),
+    "target_options": _mapping,
+    "device": lambda key, value: str(value).strip().lower(),
+    "seed": whole(0),
+    "precision": lambda key, value: member(Precision, value, "precision"),
+    "rtol": _tolerance,
+    "atol": _tolerance,
+    "fail_on": lambda key, value: member(Severity, value, "severity"),
+    "checks": lambda key, value: frozenset(several(lambda _, check: member(Check, check, "check"))(key, value)),
+    "dtypes": several(lambda key, value: str(value)),
+    "cases": whole(1),
+    **dict.fromkeys(("engines", "huge", "shrink"), lambda key, value: bool(value)),
+}

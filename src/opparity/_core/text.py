@@ -1,4 +1,4 @@
-"""Numbers and names for reading, and columns of them."""
+"""Numbers, names and lists for reading, and columns of them."""
 
 import csv
 import io
@@ -8,6 +8,18 @@ from typing import Any
 UNKNOWN = "-"
 _NARROWEST = 8
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def abridged(names: Sequence[str], most: int = 12, advice: str = "") -> str:
+    """`advice` says where to find those that are left out."""
+    shown = ", ".join(names[:most])
+    if len(names) <= most:
+        return shown
+    return f"{shown} and {len(names) - most} more" + (f" ({advice})" if advice else "")
 
 
 def amount(value: float | None, unit: str = "") -> str:

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from opparity._core.result import Finding
+from opparity._core.result import Finding, reason
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Severity, Status
 from opparity._store import reading, records
+from opparity._store.details import RunDetails
 from opparity._store.records import Header
-from opparity._store.survey import Survey
 
 MEANINGS = {
     Severity.WRONG: "a gross error that extreme inputs do not explain",
@@ -23,31 +23,37 @@ _DEFAULTS = records.plain(Settings())
 
 
 def some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun if count == 1 else f'{noun}s'}"
 
 
 def counted(counts: Mapping[Status, int]) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in Status if counts.get(status)) or "no cases"
 
 
-def subject(survey: Survey) -> str:
+def subject(run: RunDetails) -> str:
     """Such as `acosh, neg on inductor, cpu`."""
-    sweep = survey.header.sweep
+    sweep = run.header.sweep
     names = [entry.name for entry in sweep.subjects]
     what = ", ".join(names) if 0 < len(names) <= 3 else some(len(names), "operator")
     return f"{what} on {sweep.settings.target}, {sweep.settings.device}"
 
 
-def verdict(survey: Survey) -> str:
-    result = survey.result
+def verdict(run: RunDetails) -> str:
+    result = run.result
     return f"{some(len(result.findings), 'finding')} in {some(result.cases, 'case')}"
 
 
-def progress(survey: Survey) -> str:
+def progress(run: RunDetails) -> str:
     """Empty for a run that is complete."""
-    left = sum(not row.finished for row in survey.rows.values())
-    text = f"The run is not complete: {left:,} of {len(survey.rows):,} to go. Failures become findings as each ends."
-    return text * bool(left)
+    left = sum(not row.finished for row in run.rows.values())
+    text = f"The run is not complete: {left:,} of {len(run.rows):,} to go. Failures become findings as each ends."
+    return text if left else ""
+
+
+def why(run: RunDetails) -> str:
+    """Says why a run is not complete, or judged too little to pass. Empty for any other."""
+    result = run.result
+    return progress(run) or (f"The run is {result.status}: {reason(result)}." if result._gaps else "")
 
 
 def settings(header: Header) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opparity._core import text
-from opparity._core.timing import Timing
+from opparity._core.measurements import Timing
 
 _HEADER = ("op", "verdict", "subject", "reference", "speed-up", "call")
 

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from opparity._core.errors import UsageError, unusable_out
+from opparity._core.files import PARTIAL, replace_file
 from opparity._store import reading, records
 from opparity._store.reading import HEADER, REPROS, RESULTS
 from opparity._store.records import Header, Planned, Record
-
-_PARTIAL = f"{HEADER}.partial"
 
 
 class RunFolder:
@@ -36,14 +35,11 @@ class RunFolder:
 
     def begin(self, header: Header) -> None:
         if self.earlier is None:
-            with (self.path / _PARTIAL).open("wb") as file:
-                file.write(records.sealed(header, indent=1))
-                file.flush()
-                os.fsync(file.fileno())
-            (self.path / _PARTIAL).rename(self.path / HEADER)
+            replace_file(self.path / HEADER, records.sealed(header, indent=1))
             return
         found = reading.differences(self.earlier, header)
-        found += [f"the folder holds shard {self.earlier.shard}"] * (self.earlier.shard != header.shard)
+        if self.earlier.shard != header.shard:
+            found.append(f"the folder holds shard {self.earlier.shard}")
         if found:
             raise UsageError(f"This is not the run that {self.path} holds, so it cannot resume it: {'; '.join(found)}.")
 
@@ -75,9 +71,9 @@ class RunFolder:
             reading.header_of(self.path)
             return
         # A run that was killed as it began leaves an empty log, and perhaps half a header.
-        ours = (self.path / RESULTS).is_file() and not (self.path / RESULTS).stat().st_size
-        names = sorted({entry.name for entry in self.path.iterdir()} - ({RESULTS, _PARTIAL} if ours else set()))
-        if names:
+        log = self.path / RESULTS
+        ours = {log, *self.path.glob(f"{HEADER}*{PARTIAL}")} if log.is_file() and not log.stat().st_size else set()
+        if names := sorted(entry.name for entry in self.path.iterdir() if entry not in ours):
             raise UsageError(f"--out {self.path} holds other files, such as {names[0]}. Name a new or empty folder.")
 
     def _lock(self) -> None:

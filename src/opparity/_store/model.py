@@ -1,15 +1,16 @@
 """What `locate` and `check --from` leave in `--out`: one file, so that the folder may hold anything else too."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from msgspec import Struct, structs
 
-from opparity._core.measurements import Stop
-from opparity._core.result import Result
+from opparity._core.files import replace_file
+from opparity._core.known import Scope
+from opparity._core.measurements import MeasuredCall
+from opparity._core.result import Finding, Result
 from opparity._store import records
 from opparity._store.records import Cell, Header
 
@@ -23,24 +24,30 @@ class Model(Struct, frozen=True, kw_only=True):
     result: Result
     cells: dict[str, tuple[Cell, ...]]
     """By operator."""
-    path: tuple[Stop, ...] = ()
+    path: tuple[MeasuredCall, ...] = ()
     """Empty for a workload, whose calls have no one order."""
+    scopes: dict[str, tuple[Scope, ...]] = {}
+    """By finding id, what known failures would have to say in order to cover it."""
 
 
 def write(
-    folder: Path, header: Header, result: Result, cells: Mapping[str, tuple[Cell, ...]], path: tuple[Stop, ...]
+    folder: Path,
+    header: Header,
+    result: Result,
+    cells: Mapping[str, tuple[Cell, ...]],
+    path: tuple[MeasuredCall, ...],
+    scopes: Mapping[str, tuple[Scope, ...]] | None = None,
 ) -> None:
     """Replaces an earlier record at one stroke. Its repros stay."""
-    finite = {dtype: error for dtype, error in result.resolution.items() if math.isfinite(error)}
-    model = Model(header=header, result=replace(result, resolution=finite), cells=dict(cells), path=path)
-    partial = folder / f"{FILE}.{os.getpid()}.partial"
-    try:
-        partial.write_bytes(records.sealed(relocated(model, lambda repro: Path(repro.name))))
-        partial.replace(folder / FILE)
-    finally:
-        partial.unlink(missing_ok=True)
+    result = replace(result, resolution={dtype: e for dtype, e in result.resolution.items() if math.isfinite(e)})
+    model = Model(header=header, result=result, cells=dict(cells), path=path, scopes=dict(scopes or {}))
+    replace_file(folder / FILE, records.sealed(relocated(model, lambda repro: Path(repro.name))))
 
 
 def relocated(model: Model, move: Callable[[Path], Path]) -> Model:
-    findings = tuple(replace(finding, repro=finding.repro and move(finding.repro)) for finding in model.result.findings)
+    findings = tuple(moved(finding, move) for finding in model.result.findings)
     return structs.replace(model, result=replace(model.result, findings=findings))
+
+
+def moved(finding: Finding, move: Callable[[Path], Path]) -> Finding:
+    return replace(finding, repro=finding.repro and move(finding.repro))

@@ -25,8 +25,6 @@ def entries_for(
     existing: Sequence[KnownFailure] = (),
 ) -> list[KnownFailure]:
     """Without those that an existing entry, or another of these, makes needless."""
-    claims = [(name, claim) for name, tally in totals.tallies.items() for claim in tally.claims]
-    findings = {claim.key: claim.finding for _, claim in reversed(claims) if claim.finding}
     # No upper bound, so that after an upgrade an entry that was fixed is reported as stale.
     tested = {name: Version(str(version)) for name, version in versions.items() if name not in _NOT_UNDER_TEST}
     ranges = tuple(f"{name}>={version.major}.{version.minor}" for name, version in tested.items())
@@ -37,13 +35,13 @@ def entries_for(
             target=(settings.target.lower(),),
             device=(settings.device.partition(":")[0],),
             versions=ranges,
-            reason=reason or _quoted(findings[claim.key], name),
+            reason=reason or _quoted(totals.finding(record.key), name),
         )
-        for name, claim in claims
-        for scope in claim.scopes or [_scope_of(findings[claim.key])]
+        for name, record in totals.records()
+        for scope in record.scopes or [_scope_of(totals.finding(record.key))]
     ]
     in_force = [e for e in existing if e.is_for(settings.target, settings.device) and is_in_range(e, versions)]
-    subjects = {glob.escape(name): name for name, _ in claims}
+    subjects = {glob.escape(name): name for name in totals.tallies}
     return [
         entry
         for entry in _fewest(proposed)
@@ -64,7 +62,7 @@ def _fewest(entries: Iterable[KnownFailure]) -> list[KnownFailure]:
 
 
 def _scope_of(finding: Finding) -> Scope:
-    """For a folder from before claims had scopes, which says only how the smallest case failed."""
+    """For a folder from before findings were stored with scopes, which says only how the smallest case failed."""
     if finding.status is not Status.FAIL:
         return Scope(symptom=(finding.status.value,), severity=finding.severity)
     return Scope(check=(finding.check,), dtype=(finding.dtype or NO_DTYPE,), severity=finding.severity)
@@ -72,6 +70,6 @@ def _scope_of(finding: Finding) -> Scope:
 
 def _quoted(finding: Finding, subject: str) -> str:
     message = " ".join(finding.message.split())
-    message = message[:_LONGEST_QUOTE] + "..." * (len(message) > _LONGEST_QUOTE)
-    owner = f" of {finding.op}" * (finding.op != subject)
+    message = f"{message[:_LONGEST_QUOTE]}..." if len(message) > _LONGEST_QUOTE else message
+    owner = f" of {finding.op}" if finding.op != subject else ""
     return f"finding {finding.id}{owner}: {message}; {' '.join(finding.trigger.split())}"

@@ -25,8 +25,7 @@ class Run(NamedTuple):
     result: Result
 
 
-def open_run(folders: Sequence[Path], observe: Callable[[Record], None] = lambda _: None) -> Run:
-    """`observe` is shown each record that the totals have accepted."""
+def open_run(folders: Sequence[Path]) -> Run:
     if located := next((folder for folder in folders if model_file(folder)), None):
         raise UsageError(f"{located} was made by `locate` or `check --from`, so it is not a sweep or a shard of one.")
     headers = [header_of(folder) for folder in folders]
@@ -38,16 +37,11 @@ def open_run(folders: Sequence[Path], observe: Callable[[Record], None] = lambda
             raise UsageError(f"{seen[header.shard.index]} and {folder} both hold shard {header.shard}.")
         seen[header.shard.index] = folder
     totals = RunTotals(entry.name for entry in first.sweep.subjects)
-
-    def take(record: Record) -> None:
-        totals.add(record)
-        observe(record)
-
     for folder in folders:
-        replay(folder, take)
+        replay(folder, totals.add)
     count = first.shard.count
     absent = [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]
-    notes = [f"no folder was given for shard {', '.join(absent)}"] * bool(absent)
+    notes = [f"no folder was given for shard {', '.join(absent)}"] if absent else []
     return Run(first, totals, totals.result(first.sweep.settings, [*first.notes, *notes]))
 
 
@@ -118,13 +112,11 @@ def relocated(record: Record, move: Callable[[Path], Path]) -> Record:
     """Repros are stored by relative path, so that a folder can be moved."""
     if not isinstance(record, Finished):
         return record
-    claims = (
-        structs.replace(claim, finding=dataclasses.replace(claim.finding, repro=move(claim.finding.repro)))
-        if claim.finding and claim.finding.repro
-        else claim
-        for claim in record.claims
+    shares = (
+        structs.replace(share, finding=model.moved(share.finding, move)) if share.finding else share
+        for share in record.findings
     )
-    return structs.replace(record, claims=tuple(claims))
+    return structs.replace(record, findings=tuple(shares))
 
 
 def differences(first: Header, second: Header) -> list[str]:
@@ -155,7 +147,7 @@ def _subjects(header: Header) -> list[tuple[Any, ...]]:
 
 
 def _differing(name: str, one: Any, other: Any) -> list[str]:
-    return [f"{name} is {one} in one and {other} in the other"] * (one != other)
+    return [f"{name} is {one} in one and {other} in the other"] if one != other else []
 
 
 def _lines(path: Path) -> Iterator[bytes]:

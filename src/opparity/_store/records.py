@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from opparity._core.known import Scope
 from opparity._core.result import Finding
@@ -26,6 +26,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     op: str | None = None
     file: Path | None = None
     symbol: str = "fn"
+    named: bool = False
+    """As `Planned.named`, for a resumed run that has not come to this subject yet."""
 
 
 class Sweep(Struct, frozen=True):
@@ -164,7 +166,7 @@ class FindingRecord(Struct, frozen=True):
     cases: int
     severity: Severity
     finding: Finding | None
-    """None if an earlier claim has it."""
+    """None if an earlier record has it."""
     scopes: tuple[Scope, ...] = ()
     """What known failures would have to say in order to cover these cases."""
 
@@ -173,7 +175,7 @@ class Finished(Struct, frozen=True, tag_field="kind", tag="finished"):
     subject: str
     drawn: int
     elapsed: float
-    claims: tuple[FindingRecord, ...]
+    findings: tuple[FindingRecord, ...] = field(name="claims")
 
 
 Record = Planned | Batch | Finished

@@ -6,7 +6,7 @@ from dataclasses import replace
 from opparity._core.result import Finding, Result
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import rank
-from opparity._store.records import Batch, Finished, Planned, Record
+from opparity._store.records import Batch, FindingRecord, Finished, Planned, Record
 from opparity._store.tally import Tally
 from opparity._store.verdict import result_of
 
@@ -36,12 +36,12 @@ class RunTotals:
                 tally.count(record)
                 self.elapsed = record.elapsed
             case Finished() if record.drawn == tally.drawn:
-                tally.finished, tally.claims, self.elapsed = True, record.claims, record.elapsed
+                tally.finished, tally.findings, self.elapsed = True, record.findings, record.elapsed
                 position = self._positions[record.subject]
-                for claim in record.claims:
-                    if claim.finding:
-                        self._holders[claim.key] = min(position, self._holders.get(claim.key, position))
-                    elif claim.key not in self._holders:
+                for share in record.findings:
+                    if share.finding:
+                        self._holders[share.key] = min(position, self._holders.get(share.key, position))
+                    elif share.key not in self._holders:
                         raise ValueError(f"a finding that {record.subject} shares is missing before it")
             case _:
                 raise ValueError(f"results of {record.subject} are missing or repeated before it")
@@ -52,20 +52,23 @@ class RunTotals:
 
     def finding(self, key: str) -> Finding:
         """That of the first subject, so far, to run into the cause."""
-        claims = list(self.tallies.values())[self._holders[key]].claims
-        return next(claim.finding for claim in claims if claim.key == key and claim.finding)
+        records = list(self.tallies.values())[self._holders[key]].findings
+        return next(record.finding for record in records if record.key == key and record.finding)
+
+    def records(self) -> list[tuple[str, FindingRecord]]:
+        """Each subject's shares in causes, in the order of the sweep."""
+        return [(name, record) for name, tally in self.tallies.items() for record in tally.findings]
 
     def result(self, settings: Settings, notes: Iterable[str], elsewhere: Sequence[str] = ()) -> Result:
         """`elsewhere` are the subjects of other shards."""
-        claims = [claim for tally in self.tallies.values() for claim in tally.claims]
         findings: dict[str, Finding] = {}
-        for claim in claims:
-            if claim.finding and claim.key not in findings:
-                findings[claim.key] = replace(claim.finding, cases=0)
-        for name, tally in self.tallies.items():
-            for claim in tally.claims:
-                finding = findings[claim.key]
-                severity = max(finding.severity, claim.severity, key=rank)
-                also = finding.also if name in (finding.op, *finding.also) else (*finding.also, name)
-                findings[claim.key] = replace(finding, cases=finding.cases + claim.cases, severity=severity, also=also)
+        for name, record in self.records():
+            finding = findings.get(record.key) or replace(self.finding(record.key), cases=0)
+            is_own = self._holders[record.key] == self._positions[name] or name in (finding.op, *finding.also)
+            findings[record.key] = replace(
+                finding,
+                cases=finding.cases + record.cases,
+                severity=max(finding.severity, record.severity, key=rank),
+                also=finding.also if is_own else (*finding.also, name),
+            )
         return result_of(self.tallies, list(findings.values()), settings, notes, elsewhere)

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from opparity._core import dtypes
-from opparity._core.known import KnownFailure, stale_line
-from opparity._core.measurements import Evidence
+from opparity._core.measurements import FailureDetails
 from opparity._core.result import Finding, Result, fails_run
 from opparity._core.settings import Settings
+from opparity._core.text import abridged
 from opparity._core.vocabulary import Check, Severity, Status
-from opparity._core.wording import abridged
 from opparity._store.records import JUDGED, Cell, Difference
 from opparity._store.tally import Tally
 
@@ -26,7 +25,7 @@ def result_of(
     elsewhere: Sequence[str] = (),
 ) -> Result:
     """`elsewhere` are the subjects of other shards."""
-    stale = _stale(tallies, settings, elsewhere)
+    stale = tuple(_stale(tallies, settings, elsewhere))
     counts = {status: sum(tally.counts[status] for tally in tallies.values()) for status in Status}
     finished = {name: tally for name, tally in tallies.items() if tally.finished}
     cells = [cell for tally in tallies.values() for cell in tally.cells]
@@ -148,7 +147,7 @@ def _named_dtypes(settings: Settings) -> set[str]:
 
 def _why(cells: Collection[Cell]) -> str:
     """Says on one line why these cases vouch for nothing."""
-    causes = [cell.reason for cell in cells if cell.reason][:1]
+    causes = [cell.reason for cell in sorted(cells, key=lambda cell: -cell.cases) if cell.reason][:1]
     if any(cell.empty for cell in cells):
         causes.append("what passed had no elements to compare")
     return " ".join("; ".join(causes).split()) or "no valid call was run"
@@ -171,27 +170,19 @@ def _as_finding(subject: str, difference: Difference, settings: Settings) -> Fin
         repro_confirmed=False,
         call=difference.call,
         cases=difference.cases,
-        _evidence=Evidence(difference.symptom),
+        _evidence=FailureDetails(difference.symptom),
     )
 
 
-def _stale(tallies: Tallies, settings: Settings, elsewhere: Sequence[str]) -> tuple[str, ...]:
-    lines = []
+def _stale(tallies: Tallies, settings: Settings, elsewhere: Sequence[str]) -> Iterator[str]:
+    """An entry may yet fail for a subject that is unfinished, or in another shard."""
+    pending = [*elsewhere, *(name for name, tally in tallies.items() if not tally.finished)]
     for number, entry in enumerate(settings.known):
         passed = sum(tally.known_passed[number] for tally in tallies.values())
-        if not passed or any(tally.known_failed[number] for tally in tallies.values()):
-            continue
-        pending = [*elsewhere, *(name for name, tally in tallies.items() if not tally.finished)]
-        if not any(map(entry.names, pending)) and not _is_cut_off(entry, settings):
-            lines.append(stale_line(entry, passed))
-    return tuple(lines)
-
-
-def _is_cut_off(entry: KnownFailure, settings: Settings) -> bool:
-    """Whether the run left out a dtype or a check that the entry lists, in which it may still fail."""
-    return (settings.dtypes is not None and not set(entry.dtype) <= _named_dtypes(settings)) or (
-        settings.checks is not None and not set(entry.check) <= settings.checks
-    )
+        failed = sum(tally.known_failed[number] for tally in tallies.values())
+        line = entry.stale_line(passed, failed, settings.dtypes, settings.checks)
+        if line and not any(map(entry.names, pending)):
+            yield line
 
 
 def _settings_notes(settings: Settings) -> list[str]:
@@ -203,13 +194,11 @@ def _settings_notes(settings: Settings) -> list[str]:
     return notes
 
 
-def _reasons(tallies: Iterable[Tally], with_rejected: bool) -> list[str]:
-    reasons: Counter[tuple[Status | None, str]] = Counter()
-    for tally in tallies:
-        reasons.update(tally.reasons)
-    lines = []
+def _reasons(tallies: Collection[Tally], with_rejected: bool) -> Iterator[str]:
     statuses = (Status.ERROR, Status.UNSUPPORTED, Status.INCONCLUSIVE, Status.KNOWN)
     for status in (*statuses, None) if with_rejected else statuses:
-        ranked = sorted((-count, reason) for (kind, reason), count in reasons.items() if kind is status)
-        lines += [f"{-count} {status or 'left out'}: {reason}" for count, reason in ranked[:_REASONS_SHOWN]]
-    return lines
+        reasons: Counter[str] = Counter()
+        for tally in tallies:
+            reasons.update(tally.reasons[status])
+        ranked = sorted(reasons, key=lambda reason: (-reasons[reason], reason))
+        yield from (f"{reasons[reason]} {status or 'left out'}: {reason}" for reason in ranked[:_REASONS_SHOWN])

@@ -13,7 +13,7 @@ from opparity._core.config import schema, text
 from opparity._core.errors import UsageError
 from opparity._core.known import KnownFailure
 from opparity._core.settings import DEFAULT_TIMEOUT, Keywords, Settings, settings_from
-from opparity._core.wording import plural
+from opparity._core.text import plural
 
 NAME, PYPROJECT = "opparity.toml", "pyproject.toml"
 _PASTED = "\xa0\u2018\u2019\u201c\u201d"
@@ -87,7 +87,7 @@ class Config:
         note = f"settings from {self.path}"
         if self.known:
             note += f", with {in_force} of its {plural(len(self.known), 'known failure')} in force"
-        return note + f" ({out_of_range} left out for other versions)" * bool(out_of_range)
+        return f"{note} ({out_of_range} left out for other versions)" if out_of_range else note
 
 
 def is_file_name(name: str) -> bool:
@@ -165,8 +165,9 @@ def _document(source: text.Text) -> dict[str, Any]:
     except ValueError as error:
         where = re.search(r"at line (\d+)", str(error))
         line = source.plain.split("\n")[int(where[1]) - 1].strip()[:120] if where else ""
-        hint = " It has a no-break space or a curly quote, as pasted text does." * bool(set(line) & set(_PASTED))
-        raise UsageError(f"It is not valid TOML: {error}.{f' That line is {line!r}.' * bool(line)}{hint}") from None
+        quote = f" That line is {line!r}." if line else ""
+        hint = " It has a no-break space or a curly quote, as pasted text does." if set(line) & set(_PASTED) else ""
+        raise UsageError(f"It is not valid TOML: {error}.{quote}{hint}") from None
 
 
 def _table(document: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -1,27 +1,26 @@
 """The keys of the settings file, and what each may hold."""
 
 import difflib
-import math
+import json
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
-from opparity._core import dtypes, durations
+from opparity._core import dtypes
 from opparity._core.errors import UsageError, member, unknown
 from opparity._core.known import DEATHS, NO_DTYPE, TRAITS, KnownFailure
+from opparity._core.settings import READERS, Reader, seconds, several, whole, wrong
 from opparity._core.vocabulary import Check, Precision, Severity
 
 VERSION = 1
-Reader = Callable[[str, Any], Any]
-"""Takes a key and its value, and returns the value as it is used."""
 
 
 def settings_of(table: Any) -> dict[str, Any]:
     table = _keyed("the settings", table)
     # First, since a newer format may have keys that this one lacks.
-    if (version := _whole(1)("version", table.get("version", VERSION))) > VERSION:
+    if (version := whole(1)("version", table.get("version", VERSION))) > VERSION:
         raise UsageError(f"It has format version {version}, and this opparity reads {VERSION}. Upgrade opparity.")
     return _read(table, _SETTINGS, dict.fromkeys(_ENTRY, "It is a key of a [[known]] entry."))
 
@@ -38,7 +37,7 @@ def _read(table: dict[str, Any], readers: Mapping[str, Reader], misplaced: Mappi
 def _keyed(what: str, table: Any) -> dict[str, Any]:
     """Keys may be in any letter case, and have hyphens as the flags do."""
     if not isinstance(table, dict):
-        raise _wrong(what, "a table", table)
+        raise wrong(what, "a table", table)
     spellings: dict[str, str] = {}
     for key in table:
         if (first := spellings.setdefault(key.strip().lower().replace("-", "_"), key)) != key:
@@ -46,15 +45,9 @@ def _keyed(what: str, table: Any) -> dict[str, Any]:
     return {plain: table[key] for plain, key in spellings.items()}
 
 
-def _wrong(key: str, expected: str, value: Any) -> UsageError:
-    shown = str(value).lower() if isinstance(value, bool) else repr(value) if isinstance(value, str) else str(value)
-    quoted = isinstance(value, str) and re.fullmatch(r"(?i)true|false|[\d.e+-]+", value.strip())
-    return UsageError(f"{key} must be {expected}, not {shown[:80]}." + " Leave out the quotes." * bool(quoted))
-
-
 def _text(key: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise _wrong(key, "some text in quotes", value)
+        raise wrong(key, "some text in quotes", value)
     return value.strip()
 
 
@@ -64,40 +57,16 @@ def _lower(key: str, value: Any) -> str:
 
 def _switch(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise _wrong(key, "true or false", value)
+        raise wrong(key, "true or false", value)
     return value
 
 
-def _whole(least: int) -> Reader:
-    def read(key: str, value: Any) -> int:
-        if type(value) not in (int, float) or not least <= value < 2**63 or value != int(value):
-            raise _wrong(key, f"a whole number, {least} or more", value)
-        return int(value)
-
-    return read
-
-
-def _tolerance(key: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 <= value < 1e308:
-        raise _wrong(key, "a finite number, 0 or more", value)
-    return float(value)
-
-
 def _duration(key: str, value: Any) -> float:
-    return durations.seconds(str(value), key)
+    return seconds(str(value), key)
 
 
 def _one_of(kind: type[StrEnum]) -> Reader:
     return lambda key, value: member(kind, _text(key, value), kind.__name__.lower())
-
-
-def _several(read: Reader, may_be_empty: bool = False) -> Reader:
-    def each(key: str, value: Any) -> tuple[Any, ...]:
-        if value == [] and not may_be_empty:
-            raise UsageError(f"{key} is an empty list. Give it a value, or leave it out.")
-        return tuple(dict.fromkeys(read(key, item) for item in (value if isinstance(value, list) else [value])))
-
-    return each
 
 
 def _dtype(key: str, value: Any) -> str:
@@ -106,18 +75,13 @@ def _dtype(key: str, value: Any) -> str:
 
 def _options(key: str, value: Any) -> dict[str, Any]:
     """A run folder must be able to keep them, as JSON."""
-
-    def verify(name: str, item: Any) -> None:
-        if isinstance(item, dict | list):
-            for inner in item.values() if isinstance(item, dict) else item:
-                verify(name, inner)
-        elif not isinstance(item, str | int) and not (isinstance(item, float) and math.isfinite(item)):
-            raise _wrong(f"{key}.{name}", "text, a finite number, true, false, a list or a table", item)
-
     if not isinstance(value, dict):
-        raise _wrong(key, "a table such as { dynamic = true }", value)
+        raise wrong(key, "a table such as { dynamic = true }", value)
     for name, item in value.items():
-        verify(name, item)
+        try:
+            json.dumps(item, allow_nan=False)
+        except (TypeError, ValueError):
+            raise wrong(f"{key}.{name}", "text, a finite number, true, false, a list or a table", item) from None
     return value
 
 
@@ -138,14 +102,14 @@ def _symptom(key: str, value: Any) -> str:
     if meant != symptom:
         raise UsageError(f"Unknown {key} {value!r}. Did you mean {meant}?")
     if not symptom.isascii() or symptom == "raises":
-        raise _wrong(key, 'one that `opparity known` writes, such as "output value" or "raises *"', value)
+        raise wrong(key, 'one that `opparity known` writes, such as "output value" or "raises *"', value)
     return symptom
 
 
 def _target(key: str, value: Any) -> str:
     """It may be one that is not installed here, so only its form can be checked."""
     if not re.fullmatch(r"(?a)[\w.*?!\[\]-]+(:.+)?", name := _lower(key, value)) or name.endswith("."):
-        raise _wrong(key, 'the name of a target, such as "inductor", or a glob', value)
+        raise wrong(key, 'the name of a target, such as "inductor", or a glob', value)
     return name
 
 
@@ -195,39 +159,36 @@ def _entry(number: int, table: Any) -> KnownFailure:
 
 
 _SETTINGS: dict[str, Reader] = {
-    "version": _whole(1),
+    "version": whole(1),
     "target": _text,
     "target_options": _options,
     "device": _lower,
-    "seed": _whole(0),
+    **{key: READERS[key] for key in ("seed", "rtol", "atol", "cases")},
     "precision": _one_of(Precision),
-    "rtol": _tolerance,
-    "atol": _tolerance,
     "fail_on": _one_of(Severity),
     "fail_on_stale": _switch,
     "engines": _switch,
-    "imports": _several(_text, may_be_empty=True),
-    "ops": _several(_text),
-    "checks": _several(_one_of(Check)),
-    "dtypes": _several(_dtype),
-    "cases": _whole(1),
+    "imports": several(_text, may_be_empty=True),
+    "ops": several(_text),
+    "checks": several(_one_of(Check)),
+    "dtypes": several(_dtype),
     "shrink": _switch,
     "time": _duration,
     "timeout": _duration,
-    "jobs": _whole(1),
+    "jobs": whole(1),
     "known": _entries,
 }
 _ENTRY: dict[str, Reader] = {
-    "op": _several(_operator),
-    "target": _several(_target),
-    "device": _several(_lower),
-    "check": _several(_one_of(Check)),
-    "dtype": _several(_dtype),
-    "symptom": _several(_symptom),
+    "op": several(_operator),
+    "target": several(_target),
+    "device": several(_lower),
+    "check": several(_one_of(Check)),
+    "dtype": several(_dtype),
+    "symptom": several(_symptom),
     "severity": _one_of(Severity),
-    "when": _several(_trait, may_be_empty=True),
-    "min_elements": _whole(0),
-    "versions": _several(_requirement),
+    "when": several(_trait, may_be_empty=True),
+    "min_elements": whole(0),
+    "versions": several(_requirement),
     "reason": lambda key, value: unicodedata.normalize("NFC", " ".join(_text(key, value).split())),
 }
 ENTRY_KEYS = tuple(_ENTRY)

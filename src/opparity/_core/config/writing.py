@@ -1,16 +1,17 @@
-"""Adds known failures to a settings file. They go at its end, so every byte that it had stays as it was."""
+"""Adds known failures to a settings file. They go at its end, so the text that it had stays as it was."""
 
 import contextlib
 import fcntl
+import gzip
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from opparity._core.config import loading, schema, text
 from opparity._core.errors import UsageError
+from opparity._core.files import replace_file
 from opparity._core.known import KnownFailure
 
 _FIRST_LINE = f"version = {schema.VERSION}\n"
@@ -20,7 +21,7 @@ def as_toml(entries: Iterable[KnownFailure], table: str = "") -> str:
     blocks = []
     for entry in entries:
         lines = [f"{key} = {_value(value)}" for key in schema.ENTRY_KEYS if (value := getattr(entry, key))]
-        blocks.append("\n".join([f"[[{table}{'.' * bool(table)}known]]", *lines, ""]))
+        blocks.append("\n".join([f"[[{table}.known]]" if table else "[[known]]", *lines, ""]))
     return "\n".join(blocks)
 
 
@@ -42,7 +43,9 @@ def add(path: Path, entries: Sequence[KnownFailure], table: str = "") -> list[Kn
             had = loading.parse(path, before).known
             fresh = [entry for entry in entries if all(replace(one, reason=entry.reason) != entry for one in had)]
             if fresh:
-                _replace(real, _extended(path, before, as_toml(fresh, table), len(had) + len(fresh)))
+                if real.exists():
+                    real.open("ab").close()  # A rename would get round a read-only file.
+                replace_file(real, _extended(path, before, as_toml(fresh, table), len(had) + len(fresh)))
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}. It is unchanged.") from None
     except UsageError as error:
@@ -52,33 +55,19 @@ def add(path: Path, entries: Sequence[KnownFailure], table: str = "") -> list[Kn
 
 def _extended(path: Path, before: text.Text, addition: str, count: int) -> bytes:
     gap = "" if not before.plain or before.plain.endswith("\n\n") else "\n" if before.plain.endswith("\n") else "\n\n"
-    after = replace(before, content=before.content + (gap + addition).replace("\n", before.line_end))
-    if len(replace(after, compressed=False).encoded()) > text.MOST_BYTES:
+    line_end = next((end for end in ("\r\n", "\r") if end in before.content), "\n")
+    after = before._replace(content=before.content + (gap + addition).replace("\n", line_end))
+    data = after.content.encode(after.encoding)
+    if len(data) > text.MOST_BYTES:
         raise UsageError(f"The entries would take it past {text.MOST_BYTES >> 20} MiB, so it is unchanged.")
     with contextlib.suppress(UsageError):
         if len(loading.parse(path, after).known) == count:
-            return after.encoded()
+            return gzip.compress(data) if after.compressed else data
     heading = addition.partition("\n")[0]
     raise UsageError(
         f"Entries cannot follow a list or table that is written inline, so the file is unchanged. Remove `known = []`, "
         f"or write each entry under {heading}; or leave out --write and paste them in."
     )
-
-
-def _replace(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        if path.exists():
-            path.open("ab").close()  # A rename would get round a read-only file.
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,8 @@ def render(package: str, *, styles: list[str], scripts: list[str], **values: Any
     environment.policies["json.dumps_function"] = lambda value, **_: msgspec.json.encode(value).decode()
     style, script = (_joined(package, names) for names in (styles, scripts))
     policy = f"default-src 'none'; base-uri 'none'; form-action 'none'; style-src {_digest(style)}"
-    policy += f"; script-src {_digest(script)}; require-trusted-types-for 'script'" * bool(script)
+    if script:
+        policy += f"; script-src {_digest(script)}; require-trusted-types-for 'script'"
     template = environment.get_template("page.html.jinja")
     return template.render(values, mark=MARK, policy=policy, style=style, script=script)
 

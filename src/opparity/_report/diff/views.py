@@ -10,8 +10,8 @@ from opparity._core.vocabulary import Status
 from opparity._report import facts, json
 from opparity._report.diff.comparison import Comparison, Shift
 from opparity._report.diff.findings import Change, Fate
-from opparity._report.markup import code, lines, table, within_limit
-from opparity._store.survey import Survey
+from opparity._report.markdown import code, lines, table, within_limit
+from opparity._store.details import RunDetails
 
 VERSION = 1
 _TITLES = {
@@ -25,7 +25,7 @@ _STYLES = {Fate.NEW: "bold red", Fate.WORSE: "bold red", Fate.FIXED: "bold green
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
-    def side(run: Survey) -> dict[str, Any]:
+    def side(run: RunDetails) -> dict[str, Any]:
         return {"folders": list(map(str, run.folders)), "status": run.result.status, "cases": run.result.cases}
 
     def entry(change: Change) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _row(change: Change) -> list[str]:
 def _spelled(c: Comparison) -> Iterator[tuple[str, str, str]]:
     for name, a, b in c.differences:
         before, after = facts.spelled(a), facts.spelled(b)
-        yield name, before, after + ", not the same" * (before == after)
+        yield name, before, f"{after}, not the same" if before == after else after
 
 
 def _shifts(c: Comparison) -> dict[str, list[Shift]]:
@@ -127,13 +127,12 @@ def _what(change: Change) -> str:
 
 
 def _cases(change: Change) -> str:
-    moved = change.before and change.after and change.before.cases != change.after.cases
-    return (f"{change.before.cases:,} to " if change.before and moved else "") + facts.some(
-        change.finding.cases, "case"
-    )
+    cases = facts.some(change.finding.cases, "case")
+    moved = change.before and change.before.cases != change.finding.cases
+    return f"{change.before.cases:,} to {cases}" if change.before and moved else cases
 
 
-def _described(run: Survey) -> str:
+def _described(run: RunDetails) -> str:
     return f"{', '.join(map(str, run.folders))}: {facts.subject(run)}; {facts.verdict(run)}"
 
 
@@ -141,5 +140,6 @@ def _verdict(c: Comparison) -> str:
     counts = [
         f"{len(c.of(fate))} {fate}" for fate in Fate if c.of(fate) or fate in (Fate.NEW, Fate.FIXED, Fate.UNCHANGED)
     ]
-    counts += [f"{len(c.lost)} with lost support"] * bool(c.lost)
+    if c.lost:
+        counts.append(f"{len(c.lost)} with lost support")
     return f"{c.status.upper()}: {facts.some(c.regressions, 'regression')} ({', '.join(counts)})"

@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 from opparity._core import document
+from opparity._core.result import about_differences
 from opparity._core.text import printable
 from opparity._core.vocabulary import Check, Severity, Status
 from opparity._report import facts
-from opparity._store.coverage import Square
-from opparity._store.survey import Survey
+from opparity._store.details import DtypeCounts, RunDetails
 
 SIGNS = {
     Status.CRASH: "‼",
@@ -20,62 +20,64 @@ SIGNS = {
     Status.INCONCLUSIVE: "?",
     Status.UNSUPPORTED: "∅",
 }
-"""A square takes the first of these that any of its cases has."""
+"""A cell of the matrix takes the first of these that any of its cases has."""
+_REASONS_SHOWN = 12
 _KINDS = ("float", "bfloat", "complex", "int", "uint", "bool")
 
 
-def render(survey: Survey) -> str:
-    findings = survey.findings
+def render(run: RunDetails) -> str:
+    findings = run.findings
     return document.render(
         __name__,
         styles=["page.css", "matrix.css"],
         scripts=["common.js", "plots.js", "findings.js", "matrix.js"],
-        survey=survey,
-        result=survey.result,
+        run=run,
+        result=run.result,
         groups={severity: [f for f in findings if f.severity is severity] for severity in reversed(Severity)},
         samples={f.id: f._evidence for f in findings if f._evidence and f._evidence.sample},
         facts=facts,
+        about_differences=about_differences(run.result),
         signs=SIGNS,
-        data=_data(survey),
+        data=_data(run),
     )
 
 
-def _data(survey: Survey) -> dict[str, Any]:
-    positions = {finding.id: position for position, finding in enumerate(survey.findings)}
-    squares = [pair for row in survey.rows.values() for pair in row.squares.items()]
-    checks = {check for _, square in squares for check, _ in square.checks}
+def _data(run: RunDetails) -> dict[str, Any]:
+    positions = {finding.id: position for position, finding in enumerate(run.findings)}
+    counted = [pair for row in run.rows.values() for pair in row.dtypes.items()]
+    checks = {check for _, cell in counted for check, _ in cell.checks}
     reasons: dict[str, int] = {}
     rows = [
         {
             "name": printable(name),
             "finished": row.finished,
             "findings": sorted(positions[identity] for identity in row.findings),
-            "squares": {_named(dtype): _square(square, reasons) for dtype, square in row.squares.items()},
+            "squares": {_named(dtype): _cell(cell, reasons) for dtype, cell in row.dtypes.items()},
         }
-        for name, row in survey.rows.items()
+        for name, row in run.rows.items()
     ]
     return {
         "signs": SIGNS,
-        "dtypes": [_named(dtype) for dtype in sorted({dtype for dtype, _ in squares}, key=_order)],
+        "dtypes": [_named(dtype) for dtype in sorted({dtype for dtype, _ in counted}, key=_order)],
         "checks": [check for check in Check if check in checks],
         "rows": rows,
         "reasons": [printable(reason) for reason in reasons],
-        "samples": [f._evidence.sample.points if f._evidence and f._evidence.sample else [] for f in survey.findings],
-        "path": [[printable(stop.op), printable(stop.module), stop.status, stop.error] for stop in survey.path],
+        "samples": [f._evidence.sample.points if f._evidence and f._evidence.sample else [] for f in run.findings],
+        "path": [[printable(stop.op), printable(stop.module), stop.status, stop.error] for stop in run.path],
     }
 
 
-def _square(square: Square, reasons: dict[str, int]) -> list[Any]:
+def _cell(cell: DtypeCounts, reasons: dict[str, int]) -> list[Any]:
     """Counts by status, the same for each check, and reasons by their number in `reasons`."""
     checks: dict[Check, dict[Status, int]] = {}
-    for (check, status), cases in square.checks.items():
+    for (check, status), cases in cell.checks.items():
         checks.setdefault(check, {})[status] = cases
     why = [
         (status, reasons.setdefault(reason, len(reasons)), cases)
-        for status, counts in square.reasons.items()
-        for reason, cases in counts.items()
+        for status, counts in cell.reasons.items()
+        for reason, cases in counts.most_common(_REASONS_SHOWN)
     ]
-    return [square.counts, checks, why]
+    return [cell.counts, checks, why]
 
 
 def _named(dtype: str) -> str:
