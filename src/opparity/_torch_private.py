@@ -1,7 +1,9 @@
 """Every use of a private PyTorch API, so that an upgrade breaks one file."""
 
 import contextlib
+import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -223,6 +225,121 @@ def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.Ex
         undo.callback(setattr, node, name, original := vars(node)[name])
         setattr(node, name, functools.partialmethod(never_compiled(backward, callees=False), original))
     return undo
+
+
+@contextlib.contextmanager
+def compiled_calls(bypass: bool) -> Iterator[list[int]]:
+    """Lists how many graphs ran in each call of the user's torch.compile wrappers. With `bypass` they run eagerly."""
+    graphs: list[int] = []
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None:
+        yield graphs
+        return
+    original = frames._callback_from_stance
+
+    # Wrappers pass their callback through this function, and so does the `disable` around each graph.
+    def observed(callback: Any) -> Any:
+        caller = sys._getframe(2)
+        if callback is None:
+            if graphs and any(name.startswith("__compiled_fn") for name in caller.f_code.co_names):
+                graphs[-1] += 1
+        elif not caller.f_globals.get("__name__", "").startswith(("torch._higher_order_ops", "torch.nn.attention")):
+            graphs.append(0)
+            callback = None if bypass else callback
+        return original(callback)
+
+    frames._callback_from_stance = observed
+    try:
+        yield graphs
+    finally:
+        frames._callback_from_stance = original
+
+
+@contextlib.contextmanager
+def no_fallback(recompilations: int) -> Iterator[Callable[[BaseException], bool]]:
+    """Makes Dynamo raise where it would give a function up for good. Yields the test for such an exception."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        yield lambda error: False
+        return
+    config, errors = dynamo.config, dynamo.exc
+    hidden = (errors.FailOnRecompileLimitHit, errors.TorchDynamoException if config.suppress_errors else ())
+    limit = max(config.recompile_limit, recompilations)
+    with config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, recompile_limit=limit):
+        yield lambda error: isinstance(error, hidden)
+
+
+@contextlib.contextmanager
+def compilations_forgotten() -> Iterator[None]:
+    """Afterwards, what was compiled in the block has all its recompilations again, and no axis has turned dynamic."""
+
+    def entries() -> dict[int, tuple[Any, int]]:
+        dynamo = sys.modules.get("torch._dynamo")
+        codes = [code for weak in (dynamo.convert_frame.input_codes.seen if dynamo else ()) if (code := weak())]
+        return {id(code): (code, len(native._debug_get_cache_entry_list(code))) for code in codes}
+
+    native, before = torch._C._dynamo.eval_frame, entries()
+    shapes = copy.deepcopy(getattr(sys.modules.get("torch._dynamo.pgo"), "_CODE_STATE", None))
+    try:
+        yield
+    finally:
+        for key, (code, count) in entries().items():
+            if count > before.get(key, (code, 0))[1]:
+                native.reset_code(code)
+                vars(sys.modules["torch._dynamo.pgo"])["_CODE_STATE"] = shapes
+
+
+def compiled_parts(value: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The arguments from which torch.compile made this function or module, if it did."""
+    if (context := _compile_context(value)) is None:
+        return None
+    backend: Any = torch._dynamo.eval_frame.innermost_backend(context.callback)
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        arguments: dict[str, Any] = {"options": backend.config}
+    else:
+        name = getattr(backend, "compiler_name", None)
+        function = getattr(backend, "compiler_fn", backend)
+        arguments = {"backend": name if name in compile_backends() else function, **getattr(backend, "kwargs", {})}
+    arguments |= {"fullgraph": getattr(context, "fullgraph", False), "dynamic": context._dynamic}
+    original = value._orig_mod if isinstance(value, torch.nn.Module) else value.__wrapped__
+    # Dynamo wraps PyTorch's own callables once more.
+    if inspect.isfunction(original) and original.__globals__["__name__"] == "torch._dynamo.external_utils":
+        original = inspect.getclosurevars(original).nonlocals["fn"]
+    return original, arguments
+
+
+def compiled_like(model: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, compiled by the very backend of `model`, so that the two share their graphs."""
+    return _compile_context(model)(function)
+
+
+def _compile_context(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module):
+        context = vars(value).get("dynamo_ctx")
+    elif inspect.isfunction(value) and value.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+        context = inspect.getclosurevars(value).nonlocals.get("self")
+    else:
+        return None
+    return context if getattr(context, "callback", None) else None
+
+
+def copy_module(module: torch.nn.Module, memo: dict[int, Any]) -> torch.nn.Module:
+    """A deep copy that is compiled as the module is. A plain one drops `compile()`, or keeps calling the original."""
+    parts = list(module.modules())
+    memo |= {id(context): context for part in parts if (context := _compile_context(part))}
+    twin = copy.deepcopy(module, memo)
+    for part in parts:
+        for name, value in vars(part).items():
+            if inspect.isfunction(value) and (made := compiled_parts(value)) and id(part) in memo:
+                owner = getattr(made[0], "__self__", None)
+                if id(owner) in memo:
+                    vars(memo[id(part)])[name] = compiled_like(value, copy.deepcopy(made[0], memo))
+    return twin
+
+
+def is_traced(value: Any) -> bool:
+    """Whether this is a tensor without elements, left over from tracing."""
+    return isinstance(value, torch._subclasses.FakeTensor | torch._subclasses.functional_tensor.FunctionalTensor)
 
 
 def compile_backends() -> list[str]:

@@ -1,6 +1,5 @@
 """Cases from tensors that the user supplies."""
 
-import dataclasses
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ import torch
 
 from opparity._cases import layouts
 from opparity._cases.case import Backward, BackwardMode, Case, Domain, Opaque, Record, Tensor
+from opparity._cases.tree import record_fields
 from opparity._cases.values import with_values
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, type(...), torch.dtype, torch.device)
@@ -48,16 +48,6 @@ def is_dense(value: Any) -> bool:
     """Whether this is an ordinary tensor, whose elements can be stored as bytes."""
     ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
     return ordinary and not (value.is_quantized or value.is_nested)
-
-
-def record_fields(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-    return None
 
 
 def from_tensor(value: torch.Tensor) -> Tensor:

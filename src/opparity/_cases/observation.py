@@ -1,12 +1,13 @@
 """What one run of a call leaves behind, as a flat table."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
+
+from opparity._cases import tree
 
 
 class Slot(NamedTuple):
@@ -40,21 +41,7 @@ class Experiment(Protocol):
 
 
 def outputs_of(result: Any) -> Observation:
-    return {Slot("output", path): leaf for path, leaf in _flatten(result, "")}
-
-
-def _flatten(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        children = [(f"[{key!r}]", item) for key, item in value.items()]
-    elif isinstance(value, tuple | list):
-        children = [(f"[{index}]", item) for index, item in enumerate(value)]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        children = [(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
-    else:
-        yield path, value
-        return
-    for step, child in children:
-        yield from _flatten(child, path + step)
+    return {Slot("output", path): leaf for path, leaf in tree.flatten(result)}
 
 
 def is_numpy(value: Any) -> bool:

@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 
 from opparity._cases.case import Case, Construction, Opaque, Record, Step, Tensor, Var
 from opparity._catalog import lookup
-from opparity._checks.subject import Function, module_of, state_of
+from opparity._checks.subject import Function, copy_of, module_of, state_of
 from opparity._targets.base import Unsupported
 
 Builder = Callable[[Sequence[Any]], Any]
@@ -50,25 +50,23 @@ class Call(torch.nn.Module):
         return self.function(*args, **kwargs)
 
 
-def with_state(function: Function, case: Case, tensors: dict[str, torch.Tensor]) -> Function:
-    """A private copy of a module that runs on the case's state. `tensors` is updated with its parameters."""
+def with_state(function: Function, case: Case, tensors: dict[str, torch.Tensor], names: Mapping[str, str]) -> Function:
+    """A private copy of a module that runs on the case's state. `tensors` is updated with its parameters.
+
+    `names` has the case's name for a tensor of the module, where that is another.
+    """
     if case.construction is not None:
         return _constructed(function, case.construction, case.state, tensors)
-    module = module_of(function)
-    if module is None:
+    if module_of(function) is None:
         return function
     # Seeding the memo puts our tensors in place, keeps tied weights tied, and copies no weight.
     memo: dict[int, Any] = {}
-    for name, original in state_of(module).items():
-        if (tensor := tensors.get(f"self.{name}")) is not None:
+    for name, original in state_of(function).items():
+        if (tensor := tensors.get(key := f"self.{names.get(name, name)}")) is not None:
             if isinstance(original, torch.nn.Parameter):
-                tensor = tensors[f"self.{name}"] = torch.nn.Parameter(tensor, tensor.requires_grad)
+                tensor = tensors[key] = torch.nn.Parameter(tensor, tensor.requires_grad)
             memo[id(original)] = tensor
-    for part in module.modules():
-        derived = (value for value in vars(part).values() if isinstance(value, torch.Tensor) and not value.is_leaf)
-        memo |= {id(value): value.detach().clone() for value in derived}
-    twin = copy.deepcopy(module, memo)
-    return twin if function is module else getattr(twin, function.__name__)
+    return copy_of(function, memo)
 
 
 def _constructed(

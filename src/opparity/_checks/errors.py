@@ -23,10 +23,16 @@ _DECLINED = re.compile(
     r"Tensor is not supported|not supported for [A-Z]\w+|backward can only be called in training mode|"
     r"to be on cpu, but it's on|check_fast_path_restrictions|"
     r"derivative for .* is not implemented|does not currently support double backward|@once_differentiable|"
+    r"compiled with non-empty donated buffers|"
     r"^apply\(\) takes no keyword arguments"
 )
 _ASSERTING = ("cuda", "xpu")
 _STRANGE_KEYWORD = re.compile(r"got an unexpected keyword argument '(\w+)'")
+_NO_BACKWARD = re.compile(r"no autograd formula|grad.* not (supported|implemented)|not support.* grad", re.IGNORECASE)
+
+
+class NoGradientAtAll(Mismatch):
+    """Every gradient is missing, or the subject refuses to be differentiated, as a forward-only kernel does."""
 
 
 def cause_of(error: BaseException) -> BaseException:
@@ -90,12 +96,14 @@ def raised(case: Case, error: BaseException, checks: frozenset[Check]) -> Mismat
     cause = cause_of(error)
     backward = isinstance(error, BackwardError)
     check = Check.GRADIENT if backward else Check.LAYOUT if case.strided and Check.LAYOUT in checks else Check.FORWARD
-    message = f"{'the backward pass ' * backward}raises {summary(cause)}, but the reference does not"
+    message = f"{'the backward pass ' if backward else ''}raises {summary(cause)}, but the reference does not"
     if isinstance(cause, AssertionError | ValueError) and (raiser := _raiser(cause)):
         # Launchers guard their limits in this way, and only their author knows whether the limit is meant.
         place = f"{Path(raiser[0].f_code.co_filename).name}:{raiser[1]}"
         message += f"; if {place} is meant to decline the call, raise NotImplementedError there"
-    return Mismatch(check, f"raises {type(cause).__name__}", message, raises=type(cause).__name__)
+    refuses = _NO_BACKWARD.search(str(cause)) if backward else case.backward is not None and "grad" in str(cause)
+    kind = NoGradientAtAll if refuses else Mismatch
+    return kind(check, f"raises {type(cause).__name__}", message, raises=type(cause).__name__)
 
 
 def died(case: Case, status: Status, message: str) -> Mismatch:

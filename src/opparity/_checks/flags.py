@@ -28,6 +28,11 @@ def inherited(flags: Flags) -> Flags:
     return {statement: value for statement, value in flags.items() if statement not in (_GRAD, _DEVICE)}
 
 
+def adopt(flags: Flags) -> None:
+    """Sets for good those that cannot disturb opparity's own code."""
+    _set({**current(), **{statement: value for statement, value in inherited(flags).items() if statement != _DTYPE}})
+
+
 def default_dtype() -> Flags:
     """The caller's, which holds for the subject and not for opparity's own code."""
     return {} if torch.get_default_dtype() == torch.float32 else {_DTYPE: torch.get_default_dtype()}
@@ -53,8 +58,11 @@ def in_force(flags: Flags) -> Iterator[None]:
 
 @contextlib.contextmanager
 def neutral() -> Iterator[None]:
-    """For opparity's own code, which makes its tensors in float32 whatever the caller's default is."""
-    with in_force({_DTYPE: torch.float32}):
+    """For opparity's own code, which makes its tensors in float32 whatever the caller's default is.
+
+    What it makes the caller's compiled functions compile is forgotten afterwards.
+    """
+    with in_force({_DTYPE: torch.float32}), private.compilations_forgotten():
         yield
 
 

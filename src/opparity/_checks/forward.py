@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from opparity import _torch_private as private
+from opparity._cases import tree
 from opparity._cases.case import dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, is_numpy
 from opparity._checks import cross_checks
@@ -12,6 +14,7 @@ from opparity._checks.assertions import fact_mismatch, source
 from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Mismatch
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
+from opparity._core.wording import abridged
 
 _IN_FLOAT32 = {torch.float16: LEFT_WIDE, torch.bfloat16: LEFT_WIDE, torch.float64: SINGLE_PRECISION}
 _COMPARABLE = (type(None), bool, int, str, bytes, torch.dtype)
@@ -19,7 +22,10 @@ _COMPARABLE = (type(None), bool, int, str, bytes, torch.dtype)
 
 def outputs(trial: Trial) -> Mismatch | None:
     check = Check.LAYOUT if trial.case.strided else Check.FORWARD
-    got, expected = trial.got.of_kind("output"), trial.eager.of_kind("output")
+    note_subject(trial)
+    expected = trial.eager.of_kind("output")
+    trial.got.look_up(expected)
+    got, expected = _lined_up(trial, trial.got.of_kind("output"), expected)
     if got.keys() != expected.keys():
         return _structure(check, got, expected)
     numeric: Observation = {}
@@ -31,6 +37,49 @@ def outputs(trial: Trial) -> Mismatch | None:
             _note_strides(trial, value, expected[slot])
     mismatch = trial.compare(check, numeric)
     return mismatch or (cross_checks.consult(trial, check) if trial.plain_eager else None)
+
+
+def note_subject(trial: Trial) -> None:
+    """Says what a pass of this subject leaves open."""
+    trial.notes += trial.subject.notes
+    if trial.plain_eager and not trial.subject.torch_reference:
+        trial.notes.append(
+            "the subject was only compared with itself, which finds lost precision and wrong gradients "
+            "but not a wrong formula; give a reference, a target or a device"
+        )
+
+
+def _lined_up(trial: Trial, got: Observation, expected: Observation) -> tuple[Observation, Observation]:
+    """Without the objects that are compared by their contents, and what only one side's object needs to hold."""
+    objects = {slot.name for side in (got, expected) for slot, value in side.items() if _is_object(value)}
+    if not objects and got.keys() == expected.keys():
+        return got, expected
+
+    def around(slot: Slot) -> list[str]:
+        return [slot.name[:end] for end, mark in enumerate(slot.name) if mark == "." and slot.name[:end] in objects]
+
+    one_sided = [slot for slot in got if slot not in expected and (around(slot) or tree.is_private(slot.name))]
+    one_sided += [slot for slot in expected if slot not in got and tree.is_private(slot.name)]
+    traced = [slot for slot, value in got.items() if private.is_traced(value)]
+    for slots, reason in ((one_sided, "only one side has it"), (traced, "the target does not return it")):
+        if names := [str(slot) for slot in slots if isinstance(expected.get(slot, got.get(slot)), torch.Tensor)]:
+            trial.notes.append(f"{abridged(names)} is not compared, because {reason}")
+    left_out = {*one_sided, *traced}
+    left_out |= {Slot("output", name) for slot in expected.keys() - left_out for name in around(slot)}
+    if unopened := [slot for slot in expected.keys() - left_out if around(slot) and _is_object(expected[slot])]:
+        trial.notes.append(f"the contents of {abridged(sorted(map(str, unopened)))} are not compared")
+    left_out.update(unopened)
+    got, expected = ({slot: side[slot] for slot in side if slot not in left_out} for side in (got, expected))
+    return got, expected
+
+
+def _is_object(value: Any) -> bool:
+    return not isinstance(value, tree.NUMBERS) and not _is_comparable(value)
+
+
+def _is_comparable(value: Any) -> bool:
+    """Whether `==` decides, and `repr` is source text."""
+    return all(map(_is_comparable, value)) if isinstance(value, set | frozenset) else isinstance(value, _COMPARABLE)
 
 
 def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expected: Any) -> Mismatch | None:
@@ -58,13 +107,13 @@ def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expect
     if mine.dtype != theirs.dtype and (strict or _category(mine.dtype) != _category(theirs.dtype)):
         shown = dtype_name(mine.dtype), dtype_name(theirs.dtype)
         mismatch = fact_mismatch(check, "dtype", f"dtype of {name}", *shown, f"{read}.dtype", str(theirs.dtype))
-        return replace(mismatch, manner=_IN_FLOAT32.get(theirs.dtype, "") * (mine.dtype == torch.float32))
+        return replace(mismatch, manner=_IN_FLOAT32.get(theirs.dtype, "") if mine.dtype == torch.float32 else "")
     return None
 
 
 def _difference_of_objects(trial: Trial, check: Check, slot: Slot, got: Any, expected: Any) -> Mismatch | None:
     read = source(slot)
-    if isinstance(expected, _COMPARABLE) and isinstance(got, _COMPARABLE):
+    if _is_comparable(expected) and _is_comparable(got):
         return (
             None
             if got == expected
@@ -78,23 +127,23 @@ def _difference_of_objects(trial: Trial, check: Check, slot: Slot, got: Any, exp
 
 
 def _structure(check: Check, got: Observation, expected: Observation) -> Mismatch:
-    def listed(values: Observation) -> str:
-        return ", ".join(map(str, list(values)[:6])) + ", ..." * (len(values) > 6) or "nothing"
-
-    proof = (
+    lacking = [slot for slot in expected if slot not in got]
+    proof = [
         "def leaves(value):",
         "    value = vars(value) if hasattr(value, '__dataclass_fields__') else value",
-        "    value = dict(enumerate(value)) if isinstance(value, (tuple, list)) else value",
+        "    value = dict(enumerate(value)) if isinstance(value, (tuple, list, collections.deque)) else value",
         "    return [(k, *p) for k in value for p in leaves(value[k])] if hasattr(value, 'keys') else [()]",
-        f"assert len(leaves(result)) == {len(expected)}, leaves(result)",
-        "try:",
-        *(f"    assert leaves({source(slot)}) == [()], leaves(result)" for slot in list(expected)[:6]),
-        "except (LookupError, TypeError, AttributeError):",
-        "    raise AssertionError(leaves(result)) from None",
-    )
-    return Mismatch(
-        check, "structure", f"got {listed(got)}; expected {listed(expected)}", proof if expected else proof[:5]
-    )
+    ]
+    if lacking:
+        test = [f"    assert leaves({source(lacking[0])}) == [()], leaves(result)"]
+        proof += ["try:", *test, "except (LookupError, TypeError, AttributeError):"]
+        proof.append(f"    raise AssertionError({f'there is no {lacking[0]}'!r}) from None")
+    else:
+        extra = next(slot for slot in got if slot not in expected)
+        proof += ["try:", f"    {source(extra)}", "except (LookupError, TypeError, AttributeError):", "    pass"]
+        proof += ["else:", f"    assert leaves({source(extra)}) != [()], {f'{extra} is not expected'!r}"]
+    shown = (abridged(list(map(str, side)), 6) or "nothing" for side in (got, expected))
+    return Mismatch(check, "structure", "got {}; expected {}".format(*shown), ("import collections", *proof))
 
 
 def _category(dtype: torch.dtype) -> tuple[bool, bool, bool]:

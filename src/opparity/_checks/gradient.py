@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import torch
 
+from opparity._aten.precision import wide
 from opparity._cases.observation import Observation, Slot
 from opparity._checks import finite_differences
 from opparity._checks.assertions import source
-from opparity._checks.forward import describe_difference
+from opparity._checks.errors import NoGradientAtAll
+from opparity._checks.forward import describe_difference, note_subject
 from opparity._checks.outcome import Mismatch
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
@@ -17,6 +19,13 @@ DETACHED = "no gradient"
 
 def gradients(trial: Trial) -> Mismatch | None:
     if trial.case.backward is None or not trial.reference.differentiable:
+        return None
+    note_subject(trial)
+    if trial.subject.op is None and trial.subject.captured.has_weights:
+        trial.notes.append("gradients of weights that a function closes over are not checked; pass the module itself")
+    weighted = (slot for slot in trial.got.cotangents if slot.kind == "output")
+    if lacking := [slot for slot in weighted if slot not in trial.got.seen]:
+        trial.notes.append(f"the subject has no {lacking[0]}, so gradients were not compared")
         return None
     mismatch = _of_order(trial, "gradient")
     if (
@@ -44,18 +53,20 @@ def _of_order(trial: Trial, kind: str) -> Mismatch | None:
             values[slot] = torch.zeros_like(expected) if got is None else got
             if mismatch := describe_difference(trial, Check.GRADIENT, slot, values[slot], expected):
                 return mismatch
+    missing = [slot for slot in values if trial.got.seen.get(slot) is None]
     mismatch = trial.compare(Check.GRADIENT, values)
     if mismatch is None:
-        if all(trial.got.seen.get(slot) is None for slot in values):
+        if len(missing) == len(values):
             trial.judged.discard(Check.GRADIENT)
-        return finite_differences.against_eager(trial, list(values)) if trial.plain_eager else None
-    missing = [slot for slot in values if trial.got.seen.get(slot) is None and mismatch.message.startswith(str(slot))]
-    if missing:
-        proof = (f'assert {source(missing[0])} is not None, "no gradient arrived"',)
-        return replace(
-            mismatch, symptom=DETACHED, message=f"{missing[0]} is missing: autograd does not reach it", proof=proof
-        )
-    return mismatch
+        arrived = [slot for slot in values if slot not in missing]
+        return finite_differences.against_eager(trial, arrived) if trial.plain_eager else None
+    if mismatch.slot is None or mismatch.slot not in missing:
+        return mismatch
+    message = f"{mismatch.slot} is missing: autograd does not reach it"
+    proof = (f'assert {source(mismatch.slot)} is not None, "no gradient arrived"',)
+    mismatch = replace(mismatch, symptom=DETACHED, message=message, proof=proof)
+    flows = any(value is not None for value in trial.got.of_kind("gradient").values())
+    return mismatch if flows else NoGradientAtAll(**vars(mismatch))
 
 
 def _unexpected(trial: Trial, slot: Slot, got: torch.Tensor) -> Mismatch | None:
@@ -63,7 +74,7 @@ def _unexpected(trial: Trial, slot: Slot, got: torch.Tensor) -> Mismatch | None:
     if (
         slot.kind == "second"
         or trial.reference.convention.convert is not None
-        or not (got.cpu().nan_to_num(0) != 0).any()
+        or not (got.cpu().to(wide(got.dtype)).nan_to_num(0) != 0).any()
     ):
         return None
     proof = (f'assert {source(slot)} is None or not {source(slot)}.any(), "the reference sends no gradient here"',)

@@ -1,11 +1,13 @@
 """A batch on the target, and fresh tensors for each run of it."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opparity._cases.buffers import InputBuffers, Inputs
+from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case
 from opparity._cases.layouts import overlaps
 from opparity._cases.observation import Slot
@@ -25,16 +27,22 @@ class Graph:
             stage(subject, subject.function, case, material, convention) for subject, case, material in members
         ]
         self._unused = True
-        self._subject = members[0][0]
+        self._subject = subject = members[0][0]
+        self._witnessed = is_eager(target) and not subject.is_catalog_op
         if is_eager(target):
             self._forward: Callable[..., Sequence[Any]] = lambda *tensors: [self._first[0].call.forward(*tensors)]
         else:
             # Exporters run the example, which may change it.
             examples = [
-                Run(r.case, m[2].fresh(r.device), r.call, r.device).arguments
-                for r, m in zip(self._first, members, strict=True)
+                replace(run, inputs=material.fresh(run.device)).arguments
+                for run, (_, _, material) in zip(self._first, members, strict=True)
             ]
-            self._forward = target.prepare(Batch([run.call for run in self._first], examples, [m[1] for m in members]))
+            batch = Batch([run.call for run in self._first], examples, [case for _, case, _ in members])
+            try:
+                with subject.ambient():
+                    self._forward = target.prepare(batch)
+            finally:
+                subject.restore()
             self._unused = False
 
     def run(
@@ -44,10 +52,8 @@ class Graph:
         self._unused = False
         for run, weights in zip(runs, cotangents, strict=True):
             run.cotangents = weights
-        try:
-            execute(runs, self._forward, seed)
-        finally:
-            self._subject.restore()
+        with self._subject.compilation.witnessed() if self._witnessed else contextlib.nullcontext():
+            execute(runs, self._forward, seed, copies=not self._subject.is_catalog_op)
         return runs
 
 
@@ -61,4 +67,4 @@ def _renewed(first: Run, material: InputBuffers) -> Run:
                     tensor.detach().copy_(inputs.tensors[key].detach())
                 tensor.grad = None
                 inputs.tensors[key] = tensor
-    return Run(first.case, Inputs(inputs.tensors, inputs.buffers), first.call, first.device)
+    return Run(first.case, inputs, first.call, first.device, subject=first.subject)

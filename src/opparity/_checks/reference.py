@@ -1,5 +1,6 @@
 """Running the reference: finding a form of the case that it accepts, and a way to call it."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ import torch
 from opparity._aten.precision import wide
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Backward, Case, Domain, Drawn, Tensor, substitute
-from opparity._cases.observation import Observation, Slot, Staged
+from opparity._cases.observation import Slot, Staged
 from opparity._checks.calls import Call, with_state
 from opparity._checks.runs import BackwardError, Cotangents, Run, execute_alone
 from opparity._checks.subject import Function, Subject, module_of
@@ -47,12 +48,14 @@ def stage(
             if id(tensor) not in changed:
                 changed[id(tensor)] = change(name, tensor).requires_grad_(tensor.requires_grad)
             inputs.tensors[name] = changed[id(tensor)]
-    function = with_state(function, case, inputs.tensors)
+    names = {} if function is subject.function else subject.reference_names
+    with subject.ambient() if case.construction else contextlib.nullcontext():
+        function = with_state(function, case, inputs.tensors, names)
     call = Call(
         _converting(function, convention.convert), case, subject.objects, subject.op.through if subject.op else None
     )
     call.owner = module_of(function)
-    return Run(case, inputs, call, convention.device)
+    return Run(case, inputs, call, convention.device, subject=subject, names=names)
 
 
 class Reference:
@@ -81,22 +84,19 @@ class Reference:
         return self.eager.rng_after is not None and not torch.equal(self.eager.rng_after, untouched)
 
     def run(self, seed: int) -> Run:
-        try:
-            return execute_alone(self._stage(None), seed, self.cotangents)
-        finally:
-            self._subject.restore()
+        return self._execute(self._stage(None), seed, self.cotangents, copies=not self._subject.torch_reference)
 
     def experiment(self, change: Change | None = None) -> Staged:
         run = self._stage(change)
         run.cotangents = self.cotangents.fresh(self.convention.device)
+        pure = self._subject.torch_reference
+        return Staged(run.inputs.tensors, lambda: self._execute(run, self.case.seed).seen, pure, run.cotangents)
 
-        def start() -> Observation:
-            try:
-                return execute_alone(run, self.case.seed).seen
-            finally:
-                self._subject.restore()
-
-        return Staged(run.inputs.tensors, start, self._subject.torch_reference, run.cotangents)
+    def _execute(self, run: Run, seed: int, settle: Cotangents | None = None, copies: bool = False) -> Run:
+        subject = self._subject
+        bypassed = subject.compilation.bypassed(subject.reference is subject.function)
+        with contextlib.nullcontext() if subject.torch_reference else bypassed:
+            return execute_alone(run, seed, settle, copies)
 
     def _stage(self, change: Change | None) -> Run:
         return stage(
@@ -171,13 +171,13 @@ def with_out(subject: Subject, case: Case, convention: CallConvention) -> Case |
 
 
 def _with_reference_state(subject: Subject, case: Case) -> Case:
-    """A reference module has weights of its own. They take a gradient where their namesakes do."""
-    if subject.own_reference or subject.op is not None or not (case.state or subject.reference_state):
+    """A reference module has weights of its own. They take a gradient where their partners do."""
+    if not subject.user_reference or subject.op is not None or not (case.state or subject.reference_state):
         return case
 
     def like(name: str, tensor: Tensor) -> Tensor:
         twin = case.state.get(name)
-        takes = twin is not None and twin.shape == tensor.shape and twin.requires_grad
+        takes = twin is not None and twin.requires_grad
         return replace(tensor, requires_grad=takes, storage=None if tensor.storage is None else -1 - tensor.storage)
 
     return replace(case, state={name: like(name, tensor) for name, tensor in subject.reference_state.items()})

@@ -2,18 +2,20 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from opparity._cases import tree
 from opparity._cases.buffers import InputBuffers, Inputs
 from opparity._cases.case import Case, Drawn, Tensor
+from opparity._cases.given import is_dense
 from opparity._cases.observation import Observation, Slot, outputs_of
 from opparity._checks.calls import Call
-from opparity._checks.subject import state_of
+from opparity._checks.subject import Subject, state_of
 
 
 class BackwardError(Exception):
@@ -30,8 +32,12 @@ class Cotangents:
 
     def settle(self, values: Observation) -> None:
         assert self._case.backward is not None
+        values = {slot: v for slot, v in values.items() if isinstance(v, torch.Tensor) and v.requires_grad}
+        public = [slot.name for slot in values if slot.kind != "output" or not tree.is_private(slot.name)]
         for slot, value in values.items():
-            if slot not in self.specs and isinstance(value, torch.Tensor) and value.requires_grad:
+            # The subject need not have an object's private tensors, so they get one only if it has no others.
+            owner = slot.name.partition("._")[0] + "."
+            if slot not in self.specs and (slot.name in public or not any(name.startswith(owner) for name in public)):
                 drawn = Drawn("cotangent", self._case.seed + len(self.specs))
                 self.specs[slot] = Tensor(tuple(value.shape), value.dtype, drawn).laid_out(
                     self._case.backward.cotangent
@@ -52,6 +58,12 @@ class Run:
     seen: Observation = field(default_factory=dict)
     """A gradient is None when none reached its tensor."""
     rng_after: torch.Tensor | None = None
+    subject: Subject | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The case's name for a tensor of the module, where that is another."""
+    result: Any = None
+    returned: Observation = field(default_factory=dict)
+    """The values themselves, of which `seen` may hold copies."""
 
     @property
     def arguments(self) -> list[torch.Tensor]:
@@ -64,32 +76,88 @@ class Run:
     def of_kind(self, kind: str) -> Observation:
         return {slot: value for slot, value in self.seen.items() if slot.kind == kind}
 
+    def look_up(self, slots: Iterable[Slot]) -> None:
+        """Adds those of these outputs that the result offers as properties, or computes on first use."""
+        for slot in slots:
+            if slot.kind == "output" and slot not in self.seen and "." in slot.name:
+                with contextlib.suppress(Exception), self.ambient():
+                    self.seen[slot] = tree.follow(self.result, slot.name)
+
+    def after(self, later: "Run") -> "Run":
+        """This run as a caller who kept its results would find them after the later one."""
+        seen = self.seen | self.returned
+        for slot, value in self.returned.items():
+            if self.subject and is_dense(value) and self.subject.captured.holds(value):
+                # That memory has been restored since, so only the later run's copy shows what it wrote there.
+                twin = later.returned.get(slot)
+                seen[slot] = (later if is_dense(twin) and value.is_set_to(twin) else self).seen[slot]
+        return replace(self, seen=seen)
+
+    def ambient(self) -> contextlib.AbstractContextManager[None]:
+        return self.subject.ambient() if self.subject else contextlib.nullcontext()
+
 
 def execute(
-    runs: Sequence[Run], forward: Callable[..., Sequence[Any]], seed: int, settle: Cotangents | None = None
+    runs: Sequence[Run],
+    forward: Callable[..., Sequence[Any]],
+    seed: int,
+    settle: Cotangents | None = None,
+    copies: bool = False,
 ) -> None:
-    """Fill in `seen` for runs that share one forward function and one backward mode."""
-    seed_everything(seed, runs[0].device)
+    """Fill in `seen` for runs that share one forward function and one backward mode, and undo their side effects.
+
+    Values in memory that is then restored are copied first. With `copies` all are, since a later call may reuse any.
+    """
+    first = runs[0]
+    seed_everything(seed, first.device)
     tensors = [tensor for run in runs for tensor in run.arguments]
     # A factory has no tensor to take its device from.
-    with contextlib.nullcontext() if tensors or runs[0].device == "cpu" else torch.device(runs[0].device):
-        results = forward(*tensors)
-    for run, result in zip(runs, results, strict=True):
-        run.seen = outputs_of(result)
-    runs[0].rng_after = torch.get_rng_state()
-    if runs[0].case.backward is not None:
-        try:
-            _backward(runs, settle)
-        except Exception as error:
-            raise BackwardError from error
-    for run in runs:
-        state = {} if run.call.owner is None else {f"self.{n}": t for n, t in state_of(run.call.owner).items()}
-        run.seen |= {Slot("input", name): state.get(name, tensor) for name, tensor in run.inputs.tensors.items()}
+    on_device = contextlib.nullcontext() if tensors or first.device == "cpu" else torch.device(first.device)
+    try:
+        with on_device, first.ambient():
+            results = forward(*tensors)
+        first.rng_after = torch.get_rng_state()
+        for run, result in zip(runs, results, strict=True):
+            run.result, run.seen = result, outputs_of(result)
+            run.look_up(run.cotangents)
+        if first.case.backward is not None:
+            try:
+                _backward(runs, settle)
+            except Exception as error:
+                raise BackwardError from error
+        for run in runs:
+            run.returned = dict(run.seen)
+            _copy_values(run, copies and not run.case.huge)
+            owned = state_of(run.call.owner) if run.call.owner is not None else {}
+            state = {f"self.{run.names.get(name, name)}": tensor for name, tensor in owned.items()}
+            run.seen |= {Slot("input", name): state.get(name, tensor) for name, tensor in run.inputs.tensors.items()}
+    finally:
+        if first.subject:
+            first.subject.restore()
 
 
-def execute_alone(run: Run, seed: int, settle: Cotangents | None = None) -> Run:
-    execute([run], lambda *tensors: [run.call.forward(*tensors)], seed, settle)
+def execute_alone(run: Run, seed: int, settle: Cotangents | None = None, copies: bool = False) -> Run:
+    execute([run], lambda *tensors: [run.call.forward(*tensors)], seed, settle, copies)
     return run
+
+
+def _copy_values(run: Run, everything: bool) -> None:
+    """Copies whole storages, so that strides and aliasing stay. Views of the run's own inputs are left as they are."""
+    whole: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    for slot, value in run.returned.items():
+        if isinstance(value, np.ndarray):
+            run.seen[slot] = value.copy()
+        elif is_dense(value) and (everything or (run.subject and run.subject.captured.holds(value))):
+            storage = value.untyped_storage()
+            if any(storage is tensor.untyped_storage() for tensor in run.inputs.tensors.values()):
+                continue
+            if value.is_conj() or value.is_neg():
+                run.seen[slot] = value.clone()
+                continue
+            if (key := (id(storage), value.dtype)) not in whole:
+                whole[key] = value.detach().as_strided((storage.nbytes() // value.itemsize,), (1,), 0).clone()
+            view = whole[key].as_strided(value.shape, value.stride(), value.storage_offset())
+            run.seen[slot] = view.requires_grad_(value.requires_grad)
 
 
 def seed_everything(seed: int, device: str) -> None:
@@ -110,7 +178,8 @@ def _backward(runs: Sequence[Run], settle: Cotangents | None) -> None:
             runs[0].cotangents = settle.fresh(runs[0].device)
         pairs = [pair for run in runs for pair in _weighted(run, source)]
         slots = [(run, Slot(kind, name), leaf) for run in runs for name, leaf in run.leaves.items()]  # type: ignore[arg-type]
-        gradients = _gradients(pairs, [leaf for _, _, leaf in slots], mode if kind == "gradient" else "plain")
+        with runs[0].ambient():
+            gradients = _gradients(pairs, [leaf for _, _, leaf in slots], mode if kind == "gradient" else "plain")
         for (run, slot, _), gradient in zip(slots, gradients, strict=True):
             run.seen[slot] = gradient
 

@@ -1,19 +1,24 @@
 """What is being checked, and what it is checked against."""
 
 import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from opparity._cases import given
+from opparity import _torch_private as private
+from opparity._aten.precision import wide
+from opparity._cases import given, tree
 from opparity._cases.case import Case, Tensor
-from opparity._cases.observation import identical
 from opparity._catalog.op import USER, Op
 from opparity._checks import flags as switches
+from opparity._checks import pairing
+from opparity._checks.captured import Captured
+from opparity._checks.compiled import Compilation
 from opparity._core.errors import UsageError
 
 Function = Callable[..., Any]
@@ -32,19 +37,23 @@ class Subject:
     only: Callable[..., bool] | None = None
     objects: Sequence[Any] = ()
     reference_state: Mapping[str, Tensor] = field(default_factory=dict)
-    captured: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
-    """Tensors that the functions close over, each with its original values."""
+    """A reference module's tensors, each under the name of its partner in the subject."""
+    reference_names: Mapping[str, str] = field(default_factory=dict)
+    """Those names, by the reference's own."""
+    captured: Captured = field(default_factory=Captured)
+    compilation: Compilation = field(default_factory=Compilation)
     flags: switches.Flags = field(default_factory=switches.default_dtype)
     """What the subject's file, or its caller, has set for it."""
     notes: tuple[str, ...] = ()
 
     @property
     def own_reference(self) -> bool:
-        return self.reference is self.function
+        """Whether both sides run the same code. The reference of a compiled subject is its eager self."""
+        return self.reference is self.function and not self.compilation.seen
 
     @property
     def user_reference(self) -> bool:
-        return not self.own_reference and not self.torch_reference
+        return self.reference is not self.function and not self.torch_reference
 
     @property
     def torch_reference(self) -> bool:
@@ -60,13 +69,12 @@ class Subject:
 
     def ambient(self) -> contextlib.AbstractContextManager[None]:
         """Puts the subject's flags in force for a block, and undoes whatever the block sets."""
-        return switches.in_force(self.flags)
+        only_torch = self.torch_reference and self.is_catalog_op and not self.flags
+        return contextlib.nullcontext() if only_torch else switches.in_force(self.flags)
 
     def restore(self) -> None:
         """Undo what a run did to the tensors that the functions close over."""
-        for tensor, original in self.captured:
-            if not identical(tensor.detach(), original):
-                tensor.detach().copy_(original)
+        self.captured.restore()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature | None:
@@ -74,7 +82,7 @@ class Subject:
         if self.op is None or self.is_catalog_op:
             return None
         try:
-            return _signature(self.function)
+            return signature_of(self.function)
         except (TypeError, ValueError):
             return None
 
@@ -83,12 +91,13 @@ def _is_autograd_function(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, torch.autograd.Function)
 
 
-def _signature(function: Function) -> inspect.Signature:
+def signature_of(function: Function) -> inspect.Signature:
     """A module and an autograd function's `apply` take anything, and pass it on to `forward`."""
     owner: Any = getattr(function, "__self__", None)
     if _is_autograd_function(owner) and function.__name__ == "apply":
         takes_context = owner.setup_context is torch.autograd.Function.setup_context
         return inspect.signature(functools.partial(owner.forward, None) if takes_context else owner.forward)
+    function = compiled[0] if (compiled := private.compiled_parts(function)) else function
     return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
 
 
@@ -99,7 +108,7 @@ def for_op(
     impl = op.impl if impl is None else impl
     function = op.function if impl is None else impl
     reference = op.function if reference is None else reference
-    return Subject(op.name, function, reference, op, only=only, captured=_captured(impl, reference))
+    return Subject(op.name, function, reference, op, only=only, captured=Captured((impl, {}), (reference, {})))
 
 
 def for_inputs(
@@ -118,14 +127,64 @@ def for_inputs(
     name = name or getattr(function, "__name__", type(function).__name__)
     case, objects = given.describe(name, args, kwargs, state_of(function), seed)
     reference = function if reference is None or reference == function else reference
-    theirs = {} if reference is function else given.describe(name, (), {}, state_of(reference), seed)[0].state
-    return Subject(name, function, reference, None, case, None, objects, theirs, _captured(function, reference))
+    mine, theirs = state_of(function), state_of(reference)
+    captured = Captured((function, mine), (reference, theirs))
+    subject = Subject(name, function, reference, None, case, None, objects, captured=captured)
+    if reference is function or not (mine or theirs):
+        return subject
+
+    def effects() -> tuple[pairing.Effects, pairing.Effects]:
+        return _effects(subject, function, args, kwargs), _effects(subject, reference, args, kwargs)
+
+    pairs = pairing.pair(mine, theirs, effects)
+    names = {own: pairs.get(own, f"reference.{own}" if own in mine else own) for own in theirs}
+    state = given.describe(name, (), {}, {names[own]: tensor for own, tensor in theirs.items()}, seed)[0].state
+    notes = tuple(pairing.notes(mine, theirs, pairs))
+    return replace(subject, reference_state=state, reference_names=names, notes=notes)
+
+
+def _effects(subject: Subject, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> pairing.Effects:
+    """From one call of a copy of the module. Empty if that fails, which the checks will then report."""
+    before = state_of(function)
+    try:
+        with torch.inference_mode(False), subject.ambient(), torch.random.fork_rng([]), private.uncompiled():
+            device = next(iter(before.values())).device
+            memo = {id(tensor): tensor.detach().to(device, copy=True) for tensor in tree.tensors_in((args, kwargs))}
+            twin = copy_of(function, {})
+            torch.default_generator.manual_seed(0)
+            outputs = tree.tensors_in(twin(*copy.deepcopy(args, memo), **copy.deepcopy(kwargs, memo)))
+            torch.default_generator.manual_seed(0)
+            weighted = [(y * torch.randn(y.shape).to(y.device)).sum().real for y in outputs if y.requires_grad]
+            torch.autograd.backward(weighted, inputs=[t for t in state_of(twin).values() if t.requires_grad] or None)
+            after = {name: t.detach() if t.grad is None else t.detach() + t.grad for name, t in state_of(twin).items()}
+            return {name: tensor.to("cpu", wide(tensor.dtype)) for name, tensor in after.items()}
+    except Exception:
+        return {}
+    finally:
+        subject.restore()
 
 
 def module_of(function: Function) -> torch.nn.Module | None:
-    """The module whose state the function runs on: itself, or the owner of a bound method."""
-    owner = getattr(function, "__self__", function) if inspect.ismethod(function) else function
+    """The module whose state the function runs on: itself, or the owner of a bound method, compiled or not."""
+    if inspect.isfunction(function) and (compiled := private.compiled_parts(function)):
+        function = compiled[0]
+    owner = function.__self__ if inspect.ismethod(function) else function
     return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def copy_of(function: Function, memo: dict[int, Any]) -> Function:
+    """The function on a private copy of its module. `memo` has what replaces the module's tensors, by their ids."""
+    module = module_of(function)
+    assert module is not None
+    for part in module.modules():
+        derived = (value for value in vars(part).values() if isinstance(value, torch.Tensor) and not value.is_leaf)
+        memo |= {id(value): value.detach().clone() for value in derived}
+    twin = private.copy_module(module, memo)
+    if function is module:
+        return twin
+    method = getattr(twin, function.__name__)
+    needs_compiling = private.compiled_parts(function) and not private.compiled_parts(method)
+    return private.compiled_like(function, method) if needs_compiling else method
 
 
 def state_of(function: Function) -> dict[str, torch.Tensor]:
@@ -144,41 +203,3 @@ def _require_callable(**functions: Any) -> None:
             raise UsageError(f"{name} must be callable, not {type(function).__name__}.")
         if _is_autograd_function(function):
             raise UsageError(f"{function.__name__} is an autograd.Function. Give {function.__name__}.apply instead.")
-
-
-def _captured(*functions: Function | None) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    seen: set[int] = set()
-    found = (
-        t
-        for function in functions
-        if function is not None and not module_of(function)
-        for t in _reachable(function, seen, 4)
-    )
-    return [
-        (tensor, tensor.detach().clone()) for tensor in found if given.is_dense(tensor) and not tensor.requires_grad
-    ]
-
-
-def _reachable(value: Any, seen: set[int], depth: int) -> Iterator[torch.Tensor]:
-    if id(value) in seen or depth == 0:
-        return
-    seen.add(id(value))
-    inner: Sequence[Any] = ()
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, torch.nn.Module):
-        yield from value.buffers()
-    elif isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords.values()]
-    elif inspect.ismethod(value):
-        inner = [value.__self__]
-    elif inspect.isfunction(value) and not (value.__module__ or "").startswith(("torch.", "opparity.")):
-        try:
-            variables = inspect.getclosurevars(value)
-        except ValueError:
-            return
-        inner = [*variables.nonlocals.values(), *variables.globals.values(), *(value.__defaults__ or ())]
-    elif isinstance(value, list | tuple | dict) and len(value) <= 1000:
-        inner = list(value.values() if isinstance(value, dict) else value)
-    for item in inner:
-        yield from _reachable(item, seen, depth - 1)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opparity._cases import given
+from opparity._cases import given, tree
 from opparity._cases.case import Case
 from opparity._core.errors import UsageError
 
@@ -18,22 +18,19 @@ def excess_of(case: Case) -> str | None:
 
 def refuse_large(name: str, inputs: Any) -> None:
     """Before anything is copied."""
-    if (size := _bytes_in(inputs)) > MOST_BYTES:
+    if (size := sum(map(_bytes_in, tree.tensors_in(inputs)))) > MOST_BYTES:
         raise UsageError(
             f"The inputs and weights of {name} hold {_in_gib(size)}, and the limit for one case is "
             f"{_in_gib(MOST_BYTES)}. Make them smaller, or pass --huge if there is memory for tens of copies."
         )
 
 
-def _bytes_in(value: Any) -> int:
+def _bytes_in(tensor: torch.Tensor) -> int:
     """An expanded tensor counts in full, and a view with the gaps that it spans, since copies keep both."""
-    if isinstance(value, torch.Tensor):
-        if not given.is_dense(value) or not value.numel():
-            return 0
-        span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-        return max(value.numel(), span) * value.element_size()
-    items = value if isinstance(value, list | tuple) else (given.record_fields(value) or {}).values()
-    return sum(map(_bytes_in, items))
+    if not given.is_dense(tensor) or not tensor.numel():
+        return 0
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return max(tensor.numel(), span) * tensor.element_size()
 
 
 def _in_gib(size: int) -> str:

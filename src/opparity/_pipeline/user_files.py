@@ -4,8 +4,10 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import re
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,39 +15,61 @@ from typing import Any
 import torch
 
 from opparity._catalog.op import Op
-from opparity._checks import subject
+from opparity._checks import flags, subject
 from opparity._checks.subject import Subject
 from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError, unknown
 from opparity._pipeline import limits
+
+_LIKE_A_REFERENCE = re.compile(r"(?i)(\w+_)?(ref|ref\w*[cs]es?|expected|baseline|golden|oracle|naive)(_\w+|fn)?")
 
 
 def subject_in(file: Path, symbol: str, entry: Op | None, name: str, seed: int, limited: bool) -> Subject:
     """The subject that a file defines: an implementation of `entry`, or else a function with inputs of its own."""
     # Every worker must see the same weights and inputs, even if the file does not seed them.
     torch.manual_seed(seed)
-    module = load_file(file)
+    module, own_flags = load_file(file)
     function = _symbol(module, file, symbol)
-    if entry is not None:
-        return subject.for_op(entry, function, only=getattr(module, "only", None))
-    torch.manual_seed(seed)
+    with flags.in_force(own_flags):
+        if entry is not None:
+            made = subject.for_op(entry, function, only=getattr(module, "only", None))
+        else:
+            torch.manual_seed(seed)
+            args, kwargs = _inputs(module, file)
+            if limited:
+                limits.refuse_large(name, (args, kwargs, subject.state_of(function)))
+            made = subject.for_inputs(function, args, kwargs, getattr(module, "reference", None), seed, name)
+            made = replace(made, notes=(*made.notes, *_misnamed_reference(module, file, function)))
+    return replace(made, flags=flags.inherited(own_flags))
+
+
+def _inputs(module: ModuleType, file: Path) -> tuple[Any, dict[str, Any]]:
+    make_inputs = _symbol(module, file, "make_inputs")
     try:
-        inputs = _symbol(module, file, "make_inputs")()
+        with flags.in_force({}):
+            inputs = make_inputs()
     except UsageError:
         raise
     except Exception as error:
         raise _in_users_code(f"make_inputs() in {file} raised", error) from None
-    args, kwargs = (
-        ((), inputs) if type(inputs) is dict else (inputs if type(inputs) in (tuple, list) else (inputs,), {})
-    )
-    if limited:
-        limits.refuse_large(name, (args, kwargs, subject.state_of(function)))
-    return subject.for_inputs(function, args, kwargs, getattr(module, "reference", None), seed, name)
+    if type(inputs) is dict:
+        return (), inputs
+    return inputs if type(inputs) in (tuple, list) else (inputs,), {}
+
+
+def _misnamed_reference(module: ModuleType, file: Path, function: Any) -> list[str]:
+    if getattr(module, "reference", None) is not None:
+        return []
+    return [
+        f"{file.name} defines `{name}`, which is not used; rename it to `reference` to compare with it"
+        for name, value in vars(module).items()
+        if _LIKE_A_REFERENCE.fullmatch(name) and callable(value) and value is not function
+    ]
 
 
 @functools.cache
-def load_file(path: Path) -> ModuleType:
-    """Import a file of any name, with its folder on the path as when it is run."""
+def load_file(path: Path) -> tuple[ModuleType, flags.Flags]:
+    """Import a file of any name, with its folder on the path. The flags that it sets are returned, and undone."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
     refuse_other_encodings(path)
@@ -57,23 +81,29 @@ def load_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
     try:
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+        with flags.in_force({}):
+            before = flags.current()
+            exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+            return module, flags.changed_since(before)
     except (Exception, SystemExit) as error:
         raise _in_users_code(f"{path} could not be imported", error) from None
-    return module
 
 
 def import_extension(name: str) -> None:
-    """Load a module, or a file, that registers a device, a backend or operators."""
+    """Load a module, or a file, that registers a device, a backend or operators. Its flags hold for the whole run."""
     if is_file_name(name):
-        load_file(Path(name).resolve())
+        flags.adopt(load_file(Path(name).resolve())[1])
         return
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        importlib.import_module(name)
+        with flags.in_force({}):
+            before = flags.current()
+            importlib.import_module(name)
+            own_flags = flags.changed_since(before)
     except Exception as error:
         raise _in_users_code(f"The module {name} could not be imported", error) from None
+    flags.adopt(own_flags)
 
 
 def refuse_other_encodings(path: Path) -> None:
@@ -94,7 +124,8 @@ def _symbol(module: ModuleType, path: Path, name: str) -> Any:
     except AttributeError:
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         hint = f"{path} defines: {', '.join(defined) or 'no function'}."
-        hint += " A subject file needs `fn` and `make_inputs()`." * (name in ("fn", "make_inputs"))
+        if name in ("fn", "make_inputs"):
+            hint += " A subject file needs `fn` and `make_inputs()`."
         raise unknown("name", name, defined, hint) from None
 
 

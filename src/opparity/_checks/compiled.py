@@ -1,0 +1,38 @@
+"""Subjects that call torch.compile themselves: their eager self, and proof that their graphs ran."""
+
+import contextlib
+from collections.abc import Iterator
+
+from opparity import _torch_private as private
+from opparity._core.errors import summary
+from opparity._targets.base import Unsupported
+
+_RECOMPILATIONS = 64
+"""Every layout and gradient mode takes one, and PyTorch's own limit is 8."""
+
+
+class Compilation:
+    """Whether a subject is compiled shows only when it runs, since the call may be anywhere inside it."""
+
+    seen = False
+
+    @contextlib.contextmanager
+    def bypassed(self, is_subject: bool) -> Iterator[None]:
+        """Makes the user's compiled callables run their eager code."""
+        with private.compiled_calls(bypass=True) as graphs:
+            yield
+        self.seen |= is_subject and bool(graphs)
+
+    @contextlib.contextmanager
+    def witnessed(self) -> Iterator[None]:
+        """Raises `Unsupported` if one of the user's compiled callables falls back to eager."""
+        with private.compiled_calls(bypass=False) as graphs:
+            try:
+                with private.no_fallback(_RECOMPILATIONS) as fell_back:
+                    yield
+            except Exception as error:
+                if graphs and fell_back(error):
+                    raise Unsupported(f"torch.compile would fall back to eager ({summary(error, 100)})") from error
+                raise
+        if not all(graphs):
+            raise Unsupported("no graph ran in the compiled subject: it has no operator, or fell back to eager")
