@@ -316,7 +316,7 @@ def compiled_like(model: Any, function: Callable[..., Any]) -> Callable[..., Any
 def _compile_context(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
         context = vars(value).get("dynamo_ctx")
-    elif inspect.isfunction(value) and value.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+    elif inspect.isfunction(value) and value.__code__.co_name == "compile_wrapper":
         context = inspect.getclosurevars(value).nonlocals.get("self")
     else:
         return None

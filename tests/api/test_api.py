@@ -81,7 +81,7 @@ def test_only_keeps_a_narrow_kernel_within_its_domain():
 
 def test_nothing_judged_is_not_a_pass():
     assert opparity.check_op("tanh", only=lambda *a, **k: False, cases=20).status == "unsupported"
-    assert opparity.check(torch.neg, torch.arange(3), checks=["forward", "gradient"]).status == "unsupported"
+    assert opparity.check(torch.neg, torch.arange(3), checks=["forward", "gradient"]).status == "inconclusive"
     assert opparity.check_op("erf", dtypes=["complex64"]).status == "unsupported"
 
 

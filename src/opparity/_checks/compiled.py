@@ -33,6 +33,8 @@ class Compilation:
             except Exception as error:
                 if graphs and fell_back(error):
                     raise Unsupported(f"torch.compile would fall back to eager ({summary(error, 100)})") from error
+                if graphs and (cause := private.backend_cause(error)) is not error:
+                    raise cause from None
                 raise
         if not all(graphs):
             raise Unsupported("no graph ran in the compiled subject: it has no operator, or fell back to eager")

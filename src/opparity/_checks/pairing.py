@@ -10,7 +10,7 @@ from opparity._core.wording import abridged
 
 State = Mapping[str, torch.Tensor]
 Effects = Mapping[str, torch.Tensor]
-"""For each tensor of a module, the gradient that one call sends it plus the change that the call makes to it."""
+"""For each tensor of a module, the gradient that one call sends it plus its value after that call."""
 
 
 def pair(mine: State, theirs: State, effects: Callable[[], tuple[Effects, Effects]]) -> dict[str, str]:

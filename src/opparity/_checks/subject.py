@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from opparity import _torch_private as private
-from opparity._aten.precision import wide
 from opparity._cases import given, tree
 from opparity._cases.case import Case, Tensor
 from opparity._catalog.op import USER, Op
@@ -156,8 +155,9 @@ def _effects(subject: Subject, function: Function, args: Sequence[Any], kwargs: 
             torch.default_generator.manual_seed(0)
             weighted = [(y * torch.randn(y.shape).to(y.device)).sum().real for y in outputs if y.requires_grad]
             torch.autograd.backward(weighted, inputs=[t for t in state_of(twin).values() if t.requires_grad] or None)
-            after = {name: t.detach() if t.grad is None else t.detach() + t.grad for name, t in state_of(twin).items()}
-            return {name: tensor.to("cpu", wide(tensor.dtype)) for name, tensor in after.items()}
+            state = state_of(twin)
+            after = {name: tensor.detach().to("cpu", torch.complex128) for name, tensor in state.items()}
+            return after | {name: after[name] + t.grad.cpu() for name, t in state.items() if t.grad is not None}
     except Exception:
         return {}
     finally:
