@@ -228,8 +228,8 @@ def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.Ex
 
 
 @contextlib.contextmanager
-def compiled_calls(bypass: bool) -> Iterator[list[int]]:
-    """Lists how many graphs ran in each call of the user's torch.compile wrappers. With `bypass` they run eagerly."""
+def compiled_calls() -> Iterator[list[int]]:
+    """Lists how many graphs ran in each call of the user's torch.compile wrappers."""
     graphs: list[int] = []
     frames: Any = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None:
@@ -245,7 +245,6 @@ def compiled_calls(bypass: bool) -> Iterator[list[int]]:
                 graphs[-1] += 1
         elif not caller.f_globals.get("__name__", "").startswith(("torch._higher_order_ops", "torch.nn.attention")):
             graphs.append(0)
-            callback = None if bypass else callback
         return original(callback)
 
     frames._callback_from_stance = observed

@@ -327,7 +327,7 @@ def test_a_misnamed_reference_is_named(tmp_path, name):
 
 def test_a_comparison_with_itself_is_said():
     assert noted(opparity.check(torch.sin, randn(4), **FORWARD), "only compared with itself")
-    assert not noted(opparity.check(double, randn(4), reference=lambda x: x + x, **FORWARD), "itself")
+    assert not noted(opparity.check(double, randn(4), reference=lambda x: x.detach() * 2, **BOTH), "itself")
     assert not noted(opparity.check_op("sin", cases=4, **FORWARD), "itself")
 
 

@@ -59,6 +59,7 @@ def in_a_lambda(module, backend):
 WAYS = {
     "wrapped": lambda module, backend: torch.compile(module, backend=backend),
     "method": lambda module, backend: torch.compile(module.forward, backend=backend),
+    "one graph": lambda module, backend: torch.compile(module, backend=backend, fullgraph=True),
     "part": lambda module, backend: nn.Sequential(torch.compile(module.linear, backend=backend)),
     "in place": in_place,
     "forward replaced": forward_replaced,

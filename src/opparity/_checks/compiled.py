@@ -19,14 +19,14 @@ class Compilation:
     @contextlib.contextmanager
     def bypassed(self, is_subject: bool) -> Iterator[None]:
         """Makes the user's compiled callables run their eager code."""
-        with private.compiled_calls(bypass=True) as graphs:
+        with private.uncompiled(), private.compiled_calls() as graphs:
             yield
         self.seen |= is_subject and bool(graphs)
 
     @contextlib.contextmanager
     def witnessed(self) -> Iterator[None]:
         """Raises `Unsupported` if one of the user's compiled callables falls back to eager."""
-        with private.compiled_calls(bypass=False) as graphs:
+        with private.compiled_calls() as graphs:
             try:
                 with private.no_fallback(_RECOMPILATIONS) as fell_back:
                     yield

@@ -42,7 +42,7 @@ def outputs(trial: Trial) -> Mismatch | None:
 def note_subject(trial: Trial) -> None:
     """Says what a pass of this subject leaves open."""
     trial.notes += trial.subject.notes
-    if trial.plain_eager and not trial.subject.torch_reference:
+    if trial.plain_eager and not trial.subject.torch_reference and trial.case.backward is None:
         trial.notes.append(
             "the subject was only compared with itself, which finds lost precision and wrong gradients "
             "but not a wrong formula; give a reference, a target or a device"
