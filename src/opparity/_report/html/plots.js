@@ -100,7 +100,7 @@ function keepDrawn(box, plot) {
 }
 
 if (data.path.length) {
-  const rows = all(".stops tbody tr"), table = one(".stops"), first = one(".stops tbody :is(.fail, .crash, .timeout)");
+  const rows = all("#model .stops tbody tr"), table = one("#model .stops"), first = one("#model .stops tbody :is(.fail, .crash, .timeout)");
   keepDrawn(one("#model .plot"), (width) => modelPlot(width, (index) => rows[index].focus()));
   if (first) table.scrollTop = first.closest("tr").offsetTop - table.clientHeight / 2;
 }
