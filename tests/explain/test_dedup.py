@@ -273,7 +273,7 @@ def test_a_trigger_names_a_required_mode_and_the_sign_of_a_zero(sweep):
 
     triggers = {finding.op: finding.trigger for finding in sweep(spoil, "scatter_reduce", "signbit").findings}
     assert triggers == {
-        "scatter_reduce": "only when: argument 5 is 'mean'",
+        "scatter_reduce": "only when: reduce is 'mean'",
         "signbit": "only when: x has a negative zero",
     }
 

@@ -68,7 +68,7 @@ class TestTriggers:
             return a[:, :16] @ b[:16]
 
         result = opparity.check(impl, torch.rand(50, 70), torch.rand(70, 30), reference=torch.mm, checks=["forward"])
-        assert only_finding(result).call == "impl(x, y) with x: float32[1, 17], y: float32[17, 1]"
+        assert only_finding(result).call == "impl(a, b) with a: float32[1, 17], b: float32[17, 1]"
 
     def test_a_failure_that_does_not_come_back_is_called_intermittent(self):
         calls = iter(range(10**6))

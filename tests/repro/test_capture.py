@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from opparity._repro import literals
-from opparity._repro.capture import Capture, NotCapturable, load_symbol_source
+from opparity._repro.capture import Capture, load_symbol_source
+from opparity._repro.sources import NotCapturable
 
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 Pair = collections.namedtuple("Pair", "low high", defaults=[1])

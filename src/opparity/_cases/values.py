@@ -132,8 +132,7 @@ def extreme_elements(values: torch.Tensor) -> torch.Tensor:
     if not (values.is_floating_point() or values.is_complex()):
         info, numbers = torch.iinfo(values.dtype), values.double()
         return (numbers == info.max) | ((numbers == info.min) & values.dtype.is_signed) | (numbers.abs() > 2**24)
-    # A float8 tensor is scaled to fill its range.
-    high = min(1e6, torch.finfo(values.dtype).max / (4 if values.dtype.itemsize > 1 else 1))
+    high = min(1e6, torch.finfo(values.dtype).max / 4)
     size = values.to(torch.complex128 if values.is_complex() else torch.float64).abs()
     return ~((size <= high) & ((size >= 1e-12) | (size == 0)))
 

@@ -14,7 +14,7 @@ from opparity._core.measurements import Sample
 from opparity._core.vocabulary import Check
 from opparity._judge.comparison import Deviation
 
-_REMARKS = {OUT_OF_RANGE: "; an intermediate leaves the range", SINGLE_PRECISION: "; only as precise as float32"}
+_SINGLE = torch.finfo(torch.float32)
 
 
 def tensor_source(name: str) -> str:
@@ -35,17 +35,17 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
     digits = _digits(d)
     got, expected = _shown(d.got, digits), _shown(d.expected, digits)
     exact = not isinstance(d.expected, float | complex) or not cmath.isfinite(d.expected)
-    message = f"{slot}{' at ' * (slot.kind != 'output' and bool(position))}{position}: got {got}, expected {expected}"
-    message += f" {basis}" * bool(basis) + ("" if exact else f", allowed error {d.allowed:.2g}")
-    message += f" ({d.count} of {math.prod(d.shape)} elements)" * (d.count > 1)
-    element = (
-        f"torch.as_tensor({source(slot)}){position}.item()"
-        if slot.kind == "output" and not d.index
-        else f"{source(slot)}{position}.item()"
-    )
-    origin = f"  # {basis or 'in float64'}" if not exact or basis else ""
-    origin += f"{';' if origin else '  #'} eager gives {_shown(d.eager, digits)}" * (d.eager is not None)
-    lines = [f"got = {element}", f"expected = {_number(d.expected)}{origin}"]
+    place = f"{slot} at {position}" if position and slot.kind != "output" else f"{slot}{position}"
+    message = f"{place}: got {got}, expected {expected} {basis}".rstrip()
+    message += "" if exact else f", allowed error {d.allowed:.2g}"
+    message += f" ({d.count} of {math.prod(d.shape)} elements)" if d.count > 1 else ""
+    value = f"torch.as_tensor({source(slot)})" if slot.kind == "output" and not d.index else source(slot)
+    origins = [
+        basis or ("" if exact else "in float64"),
+        "" if d.eager is None else f"eager gives {_shown(d.eager, digits)}",
+    ]
+    origin = f"  # {'; '.join(filter(None, origins))}" if any(origins) else ""
+    lines = [f"got = {value}{position}.item()", f"expected = {_number(d.expected)}{origin}"]
     if not exact:
         test = f"abs(got - expected) <= {d.allowed * 1.01:.3g}"
     else:
@@ -70,9 +70,14 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
 
 
 def _remark(manner: str, d: Deviation) -> str:
-    if manner == SINGLE_PRECISION and _relative(d) < 1e-10:
-        return "; a constant may have been rounded to float32"
-    return _REMARKS.get(manner, "")
+    """Names a cause. An error far below or above float32's rounding is not put down to it."""
+    if manner == OUT_OF_RANGE:
+        return "; an intermediate leaves the range"
+    if manner == SINGLE_PRECISION and (
+        _SINGLE.eps / 1000 < _relative(d) < 4 * _SINGLE.eps or abs(d.got) == _SINGLE.max
+    ):
+        return "; only as precise as float32"
+    return ""
 
 
 def _relative(d: Deviation) -> float:
@@ -87,7 +92,7 @@ def _manner(d: Deviation, sample: Sample) -> str:
     double = d.dtype in (torch.float64, torch.complex128)
     # Of the worst element too: one that is wholly wrong may still be tiny beside its neighbours.
     close = double and (sample.relative or 1) < 1e-5 and _relative(d) < 1e-5
-    saturated = double and abs(d.got) == torch.finfo(torch.float32).max < abs(d.expected)
+    saturated = double and abs(d.got) == _SINGLE.max < abs(d.expected)
     return SINGLE_PRECISION if close or saturated else ""
 
 

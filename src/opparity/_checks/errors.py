@@ -103,7 +103,7 @@ def raised(case: Case, error: BaseException, checks: frozenset[Check]) -> Mismat
         message += f"; if {place} is meant to decline the call, raise NotImplementedError there"
     refuses = _NO_BACKWARD.search(str(cause)) if backward else case.backward is not None and "grad" in str(cause)
     kind = NoGradientAtAll if refuses else Mismatch
-    return kind(check, f"raises {type(cause).__name__}", message, raises=type(cause).__name__)
+    return kind(check, f"raises {type(cause).__name__}", message, raises=type(cause).__name__, error=summary(cause))
 
 
 def died(case: Case, status: Status, message: str) -> Mismatch:

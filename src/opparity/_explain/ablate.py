@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from opparity._cases.case import Case, Drawn, Tensor, dtype_name, leaves
+from opparity._cases.case import Backward, Case, Drawn, Tensor, dtype_name, leaves
 from opparity._cases.values import values_of, with_values
 from opparity._catalog.op import FLOATS
 from opparity._checks.outcome import Failure
@@ -31,8 +31,7 @@ _MODE_WORDS |= {"reentrant": "under reentrant checkpointing"}
 
 def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
     case = failure.case
-    if case.invalid is not None:
-        how = case.invalid
+    if how := case.invalid:
         return Trigger([Condition(how, how, lambda other: other.invalid == how)])
     edited = [(edit(case), condition) for edit, condition in _structural(case)]
     probes = [(probe, condition) for probe, condition in edited if probe is not None and probe != case]
@@ -44,10 +43,13 @@ def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
     clean = {dtype for dtype, outcome in by_dtype.items() if passed(outcome)}
     failing = [dtype for dtype, outcome in by_dtype.items() if cache.same_failure(outcome)]
     if case.placement and not any(condition.key.startswith("placed") for condition in structural):
-        structural += _sharded_at_all(cache, case)
+        # Replicating one tensor may only trade a failure for another.
+        text = " and ".join(f"{name} is {where}" for name, where in case.placement.items())
+        if cache.passes(replace(case, placement={})):
+            structural.append(Condition(text, "placed", lambda other: bool(other.placement)))
     values = value_conditions(cache, case)
     found = [*_dtype_condition(case, clean, failing, bool(values)), *values, *structural]
-    found += _size_condition(case, cache.passing)
+    found += _size_conditions(cache, case)
     return Trigger(found or _of_the_plainest_call(cache, case))
 
 
@@ -57,7 +59,8 @@ def _of_the_plainest_call(cache: ShrinkCache, case: Case) -> list[Condition]:
     These only describe the smallest case. They have no key and exclude no failure.
     """
     texts = _passing(cache, _neighbours(case)) or _passing(cache, _other_modes(case, cache.passing))
-    return [Condition(text, "", lambda _: True) for text in texts]
+    texts = texts or _axis_texts(case, _smaller(case, cache.passing)) or _passing(cache, _lengthened(case))
+    return [Condition(text) for text in texts]
 
 
 def _passing(cache: ShrinkCache, neighbours: Iterator[tuple[str, Case]]) -> list[str]:
@@ -78,8 +81,12 @@ def _other_modes(case: Case, passing: Sequence[Case]) -> Iterator[tuple[str, Cas
             if isinstance(place, str):
                 yield f"{place}={value!r}", replace(case, kwargs=case.kwargs | {place: other})
             else:
-                args = (*case.args[:place], other, *case.args[place + 1 :])
-                yield f"argument {place + 1} is {value!r}", replace(case, args=args)
+                yield _with_argument(case, place, other)
+
+
+def _with_argument(case: Case, position: int, other: object) -> tuple[str, Case]:
+    args = (*case.args[:position], other, *case.args[position + 1 :])
+    return f"argument {position + 1} is {case.args[position]!r}", replace(case, args=args)
 
 
 def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
@@ -90,16 +97,17 @@ def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
         yield f"in {mode} mode", replace(case, construction=replace(made, training=not made.training))
     for position, value in enumerate(case.args):
         if type(value) in (bool, int):
-            args = (
-                *case.args[:position],
-                (not value) if type(value) is bool else value + 1,
-                *case.args[position + 1 :],
-            )
-            yield f"argument {position + 1} is {value}", replace(case, args=args)
-    scalars = [name for name, tensor in case.arguments.items() if not tensor.ndim and tensor.storage is None]
-    for name in scalars:
-        tensor = case.tensors[name]
-        yield f"{name} is 0-d", case.with_tensor(name, with_values(tensor, values_of(tensor)[None]))
+            yield _with_argument(case, position, (not value) if type(value) is bool else value + 1)
+    for name, tensor in case.arguments.items():
+        if not tensor.ndim and tensor.storage is None:
+            yield f"{name} is 0-d", case.with_tensor(name, with_values(tensor, values_of(tensor)[None]))
+
+
+def _lengthened(case: Case) -> Iterator[tuple[str, Case]]:
+    for name, tensor in case.arguments.items():
+        for axis in (axis for axis, length in enumerate(tensor.shape) if length == 1 and tensor.storage is None):
+            doubled = with_values(tensor, torch.cat([values_of(tensor)] * 2, axis))
+            yield f"{name}.shape[{axis}] is 1", case.with_tensor(name, doubled)
 
 
 def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
@@ -107,13 +115,9 @@ def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
         if tensor.storage is not None and name in case.arguments:
             yield edits.contiguous(name), Condition(f"{name} shares memory with another argument", "shared", _is_shared)
         elif tensor.layout != "contiguous" and (name in case.arguments or tensor.given is None):
-            words = _LAYOUT_WORDS.get(tensor.layout, f"is {tensor.layout}")
-            yield edits.contiguous(name), Condition(f"{name} {words}", f"layout {name}", _strided(name))
+            yield edits.contiguous(name), Condition(_laid_out(name, tensor.layout), f"layout {name}", _strided(name))
         if tensor.numel == 0:
-            yield (
-                _filled,
-                Condition(f"{name} is empty", "empty", lambda c: any(t.numel == 0 for t in c.tensors.values())),
-            )
+            yield _filled, Condition(f"{name} is empty", "empty", edits.has_empty)
     for name, value in _keywords(case).items():
         text = f"{name} is given" if leaves(value, Tensor) else f"{name}={value!r}"
         yield edits.without_keyword(name), Condition(text, f"keyword {name}", _has_keyword(name, value))
@@ -123,46 +127,30 @@ def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
         condition = Condition(_FORM_WORDS[case.form], case.form, lambda other: other.form == case.form)
         yield edits.setting(form="function", out_layout="contiguous"), condition
     if case.out_layout != "contiguous":
-        text = f"out {_LAYOUT_WORDS.get(case.out_layout, f'is {case.out_layout}')}"
-        yield (
-            edits.setting(out_layout="contiguous"),
-            Condition(text, "layout out", lambda c: c.out_layout != "contiguous"),
-        )
+        condition = Condition(_laid_out("out", case.out_layout), "layout out", lambda c: c.out_layout != "contiguous")
+        yield edits.setting(out_layout="contiguous"), condition
     if case.producer:
-        yield (
-            edits.setting(producer=None),
-            Condition("x is computed in the same graph", "fused", lambda c: bool(c.producer)),
-        )
-    yield from _of_autograd(case)
+        condition = Condition("x is computed in the same graph", "fused", lambda c: bool(c.producer))
+        yield edits.setting(producer=None), condition
+    if case.backward is not None:
+        yield from _of_autograd(case, case.backward)
 
 
-def _sharded_at_all(cache: ShrinkCache, case: Case) -> list[Condition]:
-    """Replicating one tensor may only trade a failure for another."""
-    text = " and ".join(f"{name} is {where}" for name, where in case.placement.items())
-    cured = passed(cache.outcomes([replace(case, placement={})])[0])
-    return [Condition(text, "placed", lambda other: bool(other.placement))] * cured
+def _laid_out(name: str, layout: str) -> str:
+    return f"{name} {_LAYOUT_WORDS.get(layout, f'is {layout}')}"
 
 
-def _of_autograd(case: Case) -> Iterator[tuple[Edit, Condition]]:
-    backward = case.backward
-    if backward is None:
-        return
+def _of_autograd(case: Case, backward: Backward) -> Iterator[tuple[Edit, Condition]]:
     if backward.cotangent != "contiguous":
-        text = f"the incoming gradient {_LAYOUT_WORDS.get(backward.cotangent, f'is {backward.cotangent}')}"
-        strided = Condition(
-            text, "cotangent", lambda c: c.backward is not None and c.backward.cotangent != "contiguous"
-        )
+        text = _laid_out("the incoming gradient", backward.cotangent)
+        strided = Condition(text, "cotangent", lambda c: (c.backward or Backward()).cotangent != "contiguous")
         yield edits.with_backward(cotangent="contiguous"), strided
-    if backward.mode != "plain":
-        mode = Condition(
-            _MODE_WORDS[backward.mode],
-            backward.mode,
-            lambda c: c.backward is not None and c.backward.mode == backward.mode,
-        )
-        yield edits.with_backward(mode="plain"), mode
+    if (mode := backward.mode) != "plain":
+        same = Condition(_MODE_WORDS[mode], mode, lambda c: (c.backward or Backward()).mode == mode)
+        yield edits.with_backward(mode="plain"), same
     frozen = [name for name, t in case.arguments.items() if t.inexact and t.domain.grad and not t.requires_grad]
     if frozen:
-        text = f"{' and '.join(frozen)} take{'s' * (len(frozen) == 1)} no gradient"
+        text = f"{' and '.join(frozen)} {'takes' if len(frozen) == 1 else 'take'} no gradient"
         some = Condition(text, "frozen", lambda c: any(t.inexact and not t.requires_grad for t in c.arguments.values()))
         yield (lambda c: c.map(lambda name, t: replace(t, requires_grad=True) if name in frozen else t)), some
 
@@ -190,27 +178,75 @@ def _dtype_condition(
     if not clean or (len(dtypes) > 1 and failing):
         return []
     if len(dtypes) > 1:
-        return [Condition(" with ".join(map(dtype_name, dtypes)), "mixed dtypes", lambda c: len(_data_dtypes(c)) > 1)]
+        names = tuple(map(dtype_name, dtypes))
+        return [Condition(" with ".join(names), "mixed dtypes", lambda c: len(_data_dtypes(c)) > 1, names)]
     kind = _kind(dtypes[0])
 
     def holds(other: Case) -> bool:
         # The values that it takes scale with the dtype, so a dtype that passed on these may fail on its own.
         return any((_kind(d) == kind and (by_value or d not in clean)) or d in failing for d in _data_dtypes(other))
 
-    text = " or ".join(map(dtype_name, [dtypes[0], *failing]))
-    return [Condition(text, "" if by_value and kind == "float" else kind, holds)]
+    names = tuple(map(dtype_name, [dtypes[0], *failing]))
+    return [Condition(" or ".join(names), "" if by_value and kind == "float" else kind, holds, names)]
 
 
-def _size_condition(case: Case, passing: Sequence[Case]) -> list[Condition]:
-    size = _largest(case)
-    plain = [(name, t.dtype, t.layout) for name, t in case.tensors.items()]
-    smaller = (
-        c for c in passing if _largest(c) < size and [(n, t.dtype, t.layout) for n, t in c.tensors.items()] == plain
+def _size_conditions(cache: ShrinkCache, case: Case) -> list[Condition]:
+    """The axes that cannot be shorter, or the number of elements if it does not matter which axis holds them."""
+    size, smaller = _largest(case), _smaller(case, cache.passing)
+    if size < 4 or all(_largest(other) >= size for other in smaller):
+        return [Condition(text) for text in _axis_texts(case, smaller) if size >= 4]
+    name, widest = next((name, tensor) for name, tensor in case.arguments.items() if tensor.numel == size)
+    rearranged = []
+    if all(tensor.shape == widest.shape for tensor in case.arguments.values() if tensor.numel > 1):
+        ones = (1,) * max(1, widest.ndim - 1)
+        rearranged = cache.outcomes([_reshaped(case, widest.shape, shape) for shape in ((size, *ones), (*ones, size))])
+    texts = _axis_texts(case, smaller, last=widest.ndim == 1 and any(map(passed, rearranged[:1])))
+    if not texts or (rearranged and all(map(cache.same_failure, rearranged))):
+        texts = [f"{name} has {size} or more elements"]
+    return [Condition(text, "", lambda other: _largest(other) >= size * 0.5, elements=size) for text in texts]
+
+
+def _smaller(case: Case, passing: Sequence[Case]) -> list[Case]:
+    """Those that are smaller, and alike in their tensors' dtypes and layouts."""
+
+    def plain(one: Case) -> list[object]:
+        return [(name, tensor.dtype, tensor.layout) for name, tensor in one.tensors.items()]
+
+    return [other for other in passing if _elements(other) < _elements(case) and plain(other) == plain(case)]
+
+
+def _axis_texts(case: Case, smaller: Sequence[Case], last: bool = False) -> list[str]:
+    """The axes that passing cases shorten, each case speaking only of its longest, which the others may follow.
+
+    `last` says that the only axis of a vector matters as the last one.
+    """
+    needed: dict[int, list[set[tuple[int, str, int]]]] = {}
+    for other in smaller:
+        shapes = [(name, tensor.shape, other.tensors[name].shape) for name, tensor in case.arguments.items()]
+        shortened = {
+            (position, name, -1 if last else axis): length
+            for position, (name, mine, theirs) in enumerate(shapes)
+            for axis, (length, shorter) in enumerate(zip(mine, theirs, strict=False))
+            if 0 < shorter < length and len(mine) == len(theirs)
+        }
+        if longest := max(shortened.values(), default=0):
+            needed.setdefault(longest, []).append({axis for axis, length in shortened.items() if length == longest})
+    texts = []
+    for length, groups in sorted(needed.items(), reverse=True):
+        least = sorted({axis for group in groups if not any(other < group for other in groups) for axis in group})
+        axes = " and ".join(f"{name}.shape[{axis}]" for _, name, axis in least)
+        texts.append(f"{axes} {'is' if len(least) == 1 else 'are'} {length} or more")
+    return texts
+
+
+def _reshaped(case: Case, old: tuple[int, ...], new: tuple[int, ...]) -> Case:
+    return case.map(
+        lambda _, tensor: with_values(tensor, values_of(tensor).view(new)) if tensor.shape == old else tensor
     )
-    if size < 4 or not any(smaller):
-        return []
-    name = next(name for name, tensor in case.arguments.items() if tensor.numel == size)
-    return [Condition(f"{name} has {size} or more elements", "", lambda other: _largest(other) >= size * 0.5)]
+
+
+def _elements(case: Case) -> int:
+    return sum(tensor.numel for tensor in case.arguments.values())
 
 
 def _largest(case: Case) -> int:

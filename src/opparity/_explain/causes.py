@@ -1,16 +1,15 @@
 """Sorts one subject's failures into causes: shrink one, name its trigger, and set aside all that it covers."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from opparity._checks.outcome import Failure
 from opparity._core.errors import UsageError, summary
 from opparity._core.vocabulary import Check, Severity, rank
-from opparity._explain import batch_interaction, edits, programs
+from opparity._explain import edits, programs
 from opparity._explain.ablate import trigger_of
 from opparity._explain.conditions import Condition, Trigger
-from opparity._explain.shrink import Replay, Shrinker, complexity
+from opparity._explain.shrink import Regenerate, Shrinker, complexity, is_plain
 from opparity._explain.shrink_cache import Budget, Evaluate, ShrinkCache
 
 _SHRINKS_OF_A_KIND = 4
@@ -30,7 +29,7 @@ class Cause:
     @property
     def key(self) -> tuple[object, ...]:
         mismatch = self.failure.mismatch
-        return *map(str, mismatch.kind), *self.trigger.key, *["general", mismatch.manner] * self.general
+        return *map(str, mismatch.kind), *self.trigger.key, *(("general", mismatch.manner) if self.general else ())
 
     @property
     def severity(self) -> Severity:
@@ -43,11 +42,13 @@ class Cause:
 class Explainer:
     evaluate: Evaluate
     budget: Budget
-    replay: Replay | None
+    replay: Regenerate | None
     free_shapes: bool
     shrink: bool
     impatient: Evaluate | None = None
     """For shrinking a hang: it waits less for each case, and stops answering after a few hangs."""
+    passed: int | None = None
+    """How many of the subject's cases passed in the search."""
 
     def causes(self, failures: Sequence[Failure]) -> list[Cause]:
         causes: dict[tuple[object, ...], Cause] = {}
@@ -68,6 +69,10 @@ class Explainer:
             for failure in pending:
                 misses = [sum(not c.holds(failure.case) for c in cause.trigger.conditions) for cause in alike]
                 alike[misses.index(min(misses))].members.append(failure)
+        # A case that passed while one cause was shrunk counts for the others too.
+        if passed := max((cause.trigger.passed or 0 for cause in causes.values()), default=0):
+            for cause in causes.values():
+                cause.trigger = replace(cause.trigger, passed=passed)
         return sorted(causes.values(), key=lambda cause: -rank(cause.severity))
 
     def plainest(self, failures: Sequence[Failure]) -> Cause:
@@ -104,17 +109,17 @@ class Explainer:
         budget = {"crash": _CRASH, "timeout": _TIMEOUT}.get(failure.mismatch.symptom, self.budget)
         hangs = failure.mismatch.symptom == "timeout"
         evaluate = (hangs and self.impatient) or self.evaluate
-        cache = ShrinkCache(
-            programs.guarded(evaluate, failure), failure, replace(budget, deadline=self.budget.deadline)
-        )
+        budget = replace(budget, deadline=self.budget.deadline)
+        cache = ShrinkCache(programs.guarded(evaluate, failure), failure, budget)
         start = failure if hangs else self._alone(cache, failure)
-        together = start is None and failure.company and batch_interaction.joined([failure.ran, *failure.company])
+        together = start is None and failure.company and programs.joined([failure.ran, *failure.company])
         if together:
             # Candidates that shared a graph would keep each other company, so each gets its own.
-            singly = replace(cache.budget, width=1)
-            cache = ShrinkCache(lambda cases: [evaluate([case])[0] for case in cases], failure, singly)
+            cache = ShrinkCache(
+                lambda cases: [evaluate([case])[0] for case in cases], failure, replace(budget, width=1)
+            )
             start = self._alone(cache, replace(failure, case=together))
-        if self._late():
+        if self.budget.late:
             return Cause(start or failure, _LATE)
         if start is None:
             return Cause(failure, Trigger(otherwise="intermittent: the same case did not fail again by itself"))
@@ -123,21 +128,19 @@ class Explainer:
         best = Shrinker(cache, start, None if together else self.replay, self.free_shapes).run()
         if best.company:
             best = self._alone(cache, best) or start
-        if hangs and best is not start and not self._late() and self._alone(cache, best) is None:
+        if hangs and best is not start and not self.budget.late and self._alone(cache, best) is None:
             return Cause(start, Trigger(otherwise="not found: smaller calls are slow, but finish within the limit"))
         cache.extend(signatures=16, cases=200)
         trigger = trigger_of(cache, best)
         if together and best.case.program and len(best.case.program.steps) > 1:
-            trigger = Trigger([Condition("compiled in one graph with other calls", "company", lambda _: True)])
+            trigger = Trigger([Condition("compiled in one graph with other calls", "company")])
         if programs.is_generated(best.case):
-            trigger = programs.trigger(cache, best.case, trigger)
+            trigger = Trigger([programs.condition(best.case), *trigger.conditions])
+        trigger = replace(trigger, passed=(self.passed or 0) + len(cache.passing) or self.passed)
         if hangs and not trigger.conditions:
             return Cause(best, Trigger(otherwise="not found in the few tries that a hang is given"))
         # A probe that was not run looks like one that did not pass, and a hang's last case has not had its full time.
-        return Cause(start if hangs else best, _LATE) if self._late() else Cause(best, trigger)
-
-    def _late(self) -> bool:
-        return self.budget.deadline is not None and time.monotonic() > self.budget.deadline
+        return Cause(start if hangs else best, _LATE) if self.budget.late else Cause(best, trigger)
 
     def _alone(self, cache: ShrinkCache, failure: Failure) -> Failure | None:
         """Batching changes fusion, so only a case that fails in a graph of its own counts."""
@@ -145,6 +148,14 @@ class Explainer:
 
 
 def _priority(failure: Failure) -> tuple[object, ...]:
-    """The most severe first, and among those the one with the least to strip away."""
+    """The most severe first, then a plainly wrong number, then the one with the least to strip away."""
     steps, elements, oddities, *_ = complexity(failure.case)
-    return failure.case.huge, -rank(failure.severity), steps, elements > 256, oddities, elements
+    return (
+        failure.case.huge,
+        -rank(failure.severity),
+        not is_plain(failure.mismatch),
+        steps,
+        elements > 256,
+        oddities,
+        elements,
+    )

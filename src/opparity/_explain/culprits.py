@@ -28,7 +28,7 @@ from opparity._checks.subject import Subject
 from opparity._core.known import DEATHS
 from opparity._explain import kernels
 from opparity._targets.base import Target
-from opparity._targets.eager import Eager
+from opparity._targets.eager import is_plain_eager
 
 _DEEPEST, _MOST_CALLS = 3, 16
 _CLOSE = 0.1
@@ -62,13 +62,12 @@ def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | 
     """None if no single call accounts for it, as when the fault lies in a fusion."""
     if not can_have_culprit(failure):
         return None
-    plain = type(target) is Eager and target.device == "cpu"
     try:
         with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
             reference = Reference(subject, failure.ran, CallConvention())
             if failure.ran.placement:
                 return _on_ranks(subject, reference, target)
-            return _search(reference, failure, None if plain else target)
+            return _search(reference, failure, None if is_plain_eager(target) else target)
     except Exception:
         return None
 
@@ -120,7 +119,7 @@ def _is_whole(failure: Failure) -> bool:
 def _named(call: _Call, whole: bool) -> Culprit:
     tensors = leaves((call.args, call.kwargs), torch.Tensor)
     dtypes = sorted((t.dtype for t in tensors), key=lambda dtype: not (dtype.is_floating_point or dtype.is_complex))
-    held = "nan" if any(t.isnan().any() for t in tensors) else "inf" * any(t.isinf().any() for t in tensors)
+    held = "nan" if any(t.isnan().any() for t in tensors) else "inf" if any(t.isinf().any() for t in tensors) else ""
     kernel = kernels.described(call.op, call.args, call.kwargs)
     return Culprit(kernel, next(iter(dtypes), None), held, None if whole else private.op_name(call.op))
 
@@ -246,7 +245,8 @@ def _moved(before: Mapping[Any, Any], after: Mapping[Any, Any], failure: Failure
             return number == goal or (cmath.isnan(goal) and cmath.isnan(number))
         return abs(number - goal) <= _CLOSE * (abs(start - goal) if cmath.isfinite(start) else abs(goal))
 
-    return any(arrived(value) and not arrived(before.get(slot)) for slot, value in after.items())
+    slots = [mismatch.slot] if mismatch.slot in after else after
+    return any(arrived(after[slot]) and not arrived(before.get(slot)) for slot in slots)
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""What makes the causes of two catalog entries one cause.
+"""The keys under which the causes of two catalog entries count as one.
 
 Aliases, methods, modules and masked forms all end in the same ATen call. So a cause is known by that call, by how the
 result is wrong, and by those conditions of its trigger that do not depend on how the call was spelled.
@@ -15,7 +15,7 @@ from opparity import _torch_private as private
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case
 from opparity._cases.values import values_of
-from opparity._checks.outcome import DROPS_NAN, GENERAL_MANNERS, GIVES_NAN, Failure
+from opparity._checks.outcome import DROPS_NAN, GENERAL_MANNERS, GIVES_NAN, Failure, Mismatch
 from opparity._checks.reference import CallConvention, stage
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
@@ -37,16 +37,18 @@ def general_key(failure: Failure) -> tuple[str, ...] | None:
     mismatch = failure.mismatch
     if mismatch.manner in GENERAL_MANNERS:
         return (mismatch.manner,)
-    text = mismatch.message.partition("raises ")[2].rpartition(", but")[0]
-    # A complaint may be repeated for each axis.
-    text = text.partition("; ")[0]
-    said = re.sub(r"\d+|'[^']*'|\[.*?\]", "", text)
-    if re.search(r"\d|shape|size", text):
+    said = complaint(mismatch)
+    if re.search(r"\d|shape|size", mismatch.error.partition("; ")[0]):
         # A wrong sharding rule raises whatever a kernel says of the wrong shapes, often on one rank alone.
         specific = len(said.split()) >= _SPECIFIC_WORDS and not failure.ran.placement
     else:
         specific = len(said.split()) >= _SPECIFIC_WORDS / 2
-    return ("raises", said[:_COMPARED]) if mismatch.raises and specific else None
+    return ("raises", said[:_COMPARED]) if specific else None
+
+
+def complaint(mismatch: Mismatch) -> str:
+    """What the exception says, without its figures and names, and once if it is repeated for each axis."""
+    return re.sub(r"\d+|'[^']*'|\[.*?\]", "", mismatch.error.partition("; ")[0])
 
 
 def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[str, ...]:
@@ -59,7 +61,7 @@ def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[
     if symptom == "input value":
         # An in-place form shows in its receiver what the function shows in its result.
         check, symptom = Check.FORWARD, "output value"
-    left_out = (*_NON_FINITE * bool(mismatch.manner), *("keyword",) * (not with_keywords))
+    left_out = (_NON_FINITE if mismatch.manner else ()) + (() if with_keywords else ("keyword",))
     return str(check), symptom, mismatch.manner, _category(failure.ran.dtype), *_conditions(trigger, left_out)
 
 
@@ -68,9 +70,8 @@ def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[s
     left_out = (*_NON_FINITE, "keyword", "frozen", "method", "fused")
     kernel = kernels.convention_of(culprit.kernel) if culprit.operands else culprit.kernel
     # What turns an infinity into NaN also spreads a NaN, and what loses one NaN loses the one from inf - inf.
-    operands = culprit.operands and {GIVES_NAN: GIVES_NAN, DROPS_NAN: "nan"}.get(
-        failure.mismatch.manner, culprit.operands
-    )
+    by_manner = {GIVES_NAN: GIVES_NAN, DROPS_NAN: "nan"}
+    operands = culprit.operands and by_manner.get(failure.mismatch.manner, culprit.operands)
     # A step that overflows does so sooner in half precision.
     kind = _category(torch.float32 if "large" in trigger.key and _category(culprit.dtype) == "half" else culprit.dtype)
     return kernel, operands or kind, *_conditions(trigger, left_out)
@@ -117,8 +118,6 @@ def calls_of(subject: Subject, case: Case, device: str) -> tuple[str, ...]:
             execute_alone(run, case.seed)
     except Exception:
         return ()
-    finally:
-        subject.restore()
     found = sorted(calls.working or calls.others)
     return tuple(kernels.sharding_rules(found) if case.placement else found)
 

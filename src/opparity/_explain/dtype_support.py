@@ -1,4 +1,4 @@
-"""Takes the operator itself away. A target that cannot even hand a value back fails whatever is called on it."""
+"""Detects dtypes that the target corrupts under any operator, so that they are reported once."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,7 +9,7 @@ from opparity._cases.values import values_of, with_values
 from opparity._checks.outcome import SINGLE_PRECISION, Failure, Outcome
 from opparity._explain import edits
 from opparity._explain.conditions import Condition, Trigger
-from opparity._explain.shrink_cache import Evaluate
+from opparity._explain.shrink_cache import Evaluate, only_where
 
 CARRIERS = ("neg", "flip")
 """Both must fail, so that a fault in one of them is not taken for the target's."""
@@ -26,7 +26,7 @@ def uncarried(failures: Sequence[Failure], evaluator: Callable[[str], Evaluate],
     """
     probes = [(failure, tensor) for failure in failures for tensor in _probes(failure)]
     for name in CARRIERS:
-        cases = [Case(name, (tensor, *[(0,)] * (name == "flip"))) for _, tensor in probes]
+        cases = [Case(name, (tensor, (0,)) if name == "flip" else (tensor,)) for _, tensor in probes]
         outcomes = evaluator(name)(cases) if cases else []
         probes = [probe for probe, outcome in zip(probes, outcomes, strict=True) if outcome.failure]
     found = {id(failure): (failure, tensor.dtype) for failure, tensor in reversed(probes)}
@@ -57,12 +57,7 @@ def in_float32_too(failures: Sequence[Failure], own: Evaluate) -> list[Failure]:
 
 def avoiding(dtype: torch.dtype | None, evaluate: Evaluate) -> Evaluate:
     """Runs no case of this dtype."""
-
-    def others(cases: Sequence[Case]) -> list[Outcome]:
-        outcomes = iter(evaluate([case for case in cases if case.dtype != dtype]))
-        return [Outcome(None) if case.dtype == dtype else next(outcomes) for case in cases]
-
-    return others
+    return only_where(lambda case: case.dtype != dtype, evaluate)
 
 
 def keeping(dtype: torch.dtype | None, evaluate: Evaluate) -> Evaluate:
@@ -89,7 +84,7 @@ def key_of(dtype: str) -> tuple[str, ...]:
 
 def trigger(found: Trigger, dtype: str) -> Trigger:
     words = f"any operator would do ({' and '.join(CARRIERS)} fail on these {dtype} values too)"
-    return Trigger([*found.conditions, Condition(words, "uncarried", lambda _: True)])
+    return Trigger([*found.conditions, Condition(words, "uncarried")])
 
 
 def _probes(failure: Failure) -> Iterator[Tensor]:

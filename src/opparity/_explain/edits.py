@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import Backward, Case, Drawn, Tensor
+from opparity._cases.case import Backward, Case, Drawn, Tensor, substitute
 from opparity._cases.values import allows, values_of, with_values
 
 Edit = Callable[[Case], Case | None]
@@ -68,11 +68,8 @@ def in_dtype(old: Sequence[torch.dtype], new: torch.dtype) -> Edit:
     """Convert the tensors of some dtypes, keeping their values as far as they fit. Indices stay as they are."""
 
     def convert(_: str, tensor: Tensor) -> Tensor:
-        return (
-            with_values(tensor, converted(values_of(tensor), new))
-            if tensor.dtype in old and not is_index(tensor)
-            else tensor
-        )
+        kept = tensor.dtype not in old or is_index(tensor)
+        return tensor if kept else with_values(tensor, converted(values_of(tensor), new))
 
     def edit(case: Case) -> Case | None:
         changed = case.map(convert)
@@ -89,6 +86,21 @@ def converted(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def is_index(tensor: Tensor) -> bool:
     return not tensor.inexact and (tensor.domain.structure is not None or tensor.domain.high < 2**31)
+
+
+def has_empty(case: Case) -> bool:
+    return any(tensor.numel == 0 for tensor in case.tensors.values())
+
+
+def with_integers(case: Case, old: int, new: int) -> Case:
+    """Change a length where the call or a step spells it out, as a norm's shape does."""
+
+    def renew(call: Any) -> Any:
+        args, kwargs = substitute((call.args, call.kwargs), int, lambda n: new if n == old and type(n) is int else n)
+        return replace(call, args=args, kwargs=kwargs)
+
+    program = case.program and replace(case.program, steps=tuple(map(renew, case.program.steps)))
+    return replace(renew(case), program=program)
 
 
 def revalued(name: str, change: Change) -> Edit:
@@ -109,12 +121,8 @@ def redrawn(case: Case) -> Case:
     numbers = itertools.count()
 
     def redraw(name: str, tensor: Tensor) -> Tensor:
-        free = name in case.arguments and tensor.inexact and tensor.storage is None
-        return (
-            replace(tensor, values=Drawn("normal", next(numbers)))
-            if free and tensor.domain.structure != "constant"
-            else tensor
-        )
+        fixed = name not in case.arguments or tensor.storage is not None or tensor.domain.structure == "constant"
+        return tensor if fixed or not tensor.inexact else replace(tensor, values=Drawn("normal", next(numbers)))
 
     return case.map(redraw)
 

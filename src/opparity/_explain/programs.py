@@ -1,6 +1,5 @@
 """Shrinks programs by their steps, names the operators that are left, and hands a lone one to its own entry."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,12 +11,13 @@ from opparity._cases.case import Case, Form, Program, Step, Tensor, Var, leaves,
 from opparity._cases.values import with_values
 from opparity._catalog import aliasing, lookup
 from opparity._catalog.tracing import Composite, held
-from opparity._checks.outcome import Failure, Outcome
+from opparity._checks.calls import method_name
+from opparity._checks.outcome import Failure
 from opparity._core.vocabulary import Check
 from opparity._explain import edits
-from opparity._explain.conditions import Condition, Trigger
+from opparity._explain.conditions import Condition
 from opparity._explain.edits import Edit
-from opparity._explain.shrink_cache import Evaluate, ShrinkCache
+from opparity._explain.shrink_cache import Evaluate, ShrinkCache, only_where
 
 _VIEWS = {"getitem", "select", "transpose", "t", "permute", "movedim", "unsqueeze", "unflatten", "diagonal", "chunk"}
 _TRIED_AT_ONCE = 8
@@ -39,13 +39,7 @@ def guarded(evaluate: Evaluate, failure: Failure) -> Evaluate:
     if not (program and is_generated(failure.case) and any(map(aliasing.writes, program.steps))):
         return evaluate
 
-    def defined_only(cases: Sequence[Case]) -> list[Outcome]:
-        defined = [_values(case, _device(failure)) is not None for case in cases]
-        kept = [case for case, good in zip(cases, defined, strict=True) if good]
-        outcomes = iter(evaluate(kept) if kept else ())
-        return [next(outcomes) if good else Outcome(None, reason="eager does not define it") for good in defined]
-
-    return defined_only
+    return only_where(lambda case: _values(case, _device(failure)) is not None, evaluate)
 
 
 def reduced(cache: ShrinkCache, failure: Failure) -> Failure:
@@ -64,31 +58,46 @@ def simplifications(case: Case) -> Iterator[Edit]:
         yield from (_without_step_keyword(number, name) for name in step.kwargs)
 
 
-def with_integers(case: Case, old: int, new: int) -> Case:
-    """A length may also be spelled out in a step, as it is in a norm's shape."""
-    if case.program is None:
-        return case
+def joined(cases: Sequence[Case]) -> Case | None:
+    """The calls of one graph as a program, for a failure that none shows alone. None if the first cannot be a step."""
+    usable = [case for case in cases if not (case.state or case.construction or case.program or case.placement)]
+    if not usable or usable[0] is not cases[0]:
+        return None
+    inputs = sum(len(case.arguments) for case in usable)
+    tensors: list[Tensor] = []
+    steps: list[Step] = []
+    returns = []
 
-    def renew(step: Step) -> Step:
-        args, kwargs = substitute((step.args, step.kwargs), int, lambda n: new if n == old and type(n) is int else n)
-        return replace(step, args=args, kwargs=kwargs)
+    def add(step: Step) -> Var:
+        steps.append(step)
+        return Var(inputs + len(steps) - 1)
 
-    return replace(case, program=replace(case.program, steps=tuple(map(renew, case.program.steps))))
+    for number, case in enumerate(usable):
+        first = len(tensors)
+
+        def operand(tensor: Tensor, case: Case = case, number: int = number, first: int = first) -> Any:
+            tensors.append(tensor if tensor.storage is None else replace(tensor, storage=tensor.storage + 100 * number))
+            var = Var(len(tensors) - 1)
+            produced = var.index == first if case.producer == "neg" else case.producer and tensor.requires_grad
+            return add(Step(str(case.producer), (var,))) if produced else var
+
+        args, kwargs = substitute((case.args, case.kwargs), Tensor, operand)
+        method = method_name(case)
+        returns.append(add(Step(f"Tensor.{method}" if method else case.op, args, kwargs)))
+    lead = cases[0]
+    program = Program(tuple(steps), tuple(returns))
+    whole = Case(lead.op, tuple(tensors), program=program, backward=lead.backward, seed=lead.seed)
+    # A `neg` producer's tensor is stored negated. As an explicit step, it needs those stored values.
+    stored = iter([values for case in usable for values in InputBuffers.of(case).values.values()])
+    return whole.map(lambda _, tensor: with_values(tensor, next(stored)))
 
 
-def trigger(cache: ShrinkCache, case: Case, found: Trigger) -> Trigger:
-    """The trigger with the program's operators in front. Those of a half-shrunk program would mislead."""
-    if cache.budget.deadline is not None and time.monotonic() > cache.budget.deadline:
-        return Trigger(otherwise="not found, because time ran out while the program was being shrunk")
-    return Trigger([_condition(case), *found.conditions])
-
-
-def _condition(case: Case) -> Condition:
+def condition(case: Case) -> Condition:
     """The operators of a shrunk program. Another program meets it if they feed each other in the same way."""
     links = _links(case)
     names = [_short(step.op) for step in _operators(case)]
     text = f"{', '.join(names[:-1])} and {names[-1]} are in one graph" if len(names) > 1 else f"{names[0]} is called"
-    text += " with a constant weight" * bool(case.state)
+    text += " with a constant weight" if case.state else ""
     key = " ".join(sorted({_kind(step) for step in _operators(case)}))
     return Condition(text, f"operators {key}", lambda other: links <= _links(other))
 
@@ -108,9 +117,8 @@ def single_call(case: Case) -> Case | None:
         return replace(tensor, storage=1 + var.index) if reads.count(var) > 1 and tensor.storage is None else tensor
 
     args, kwargs = substitute((step.args, step.kwargs), Var, operand)
-    return Case(
-        spelling[0], args, kwargs, form=spelling[1], producer=case.producer, backward=case.backward, seed=case.seed
-    )
+    op, form = spelling
+    return Case(op, args, kwargs, form=form, producer=case.producer, backward=case.backward, seed=case.seed)
 
 
 def _entry_for(name: str) -> tuple[str, Form] | None:

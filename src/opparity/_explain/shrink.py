@@ -1,10 +1,18 @@
 """Makes a failing case as simple as the budget allows.
 
-The contract: a candidate is kept only if it fails in the same way and is simpler by `complexity`.
-Passes run in order, structure before values, since new values cost no compilation.
+The contract:
+
+1. One ordering. A candidate is kept only if it is simpler by `complexity`, or differs in its values alone.
+2. The same symptom throughout: the same check and symptom (`ShrinkCache.same_failure`), told by the same kind of
+   numbers or the same exception, at the same severity (`keeps_symptom`). A program's steps are cut before this applies,
+   since its first wrong value may turn into any other further on.
+3. Small passes, in order: structure before values, since new values cost no compilation.
+4. Each candidate is run once, within a budget that counts steps, so that a seed gives the same result anywhere.
 """
 
+import cmath
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,15 +20,17 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import Case, Drawn, Tensor, substitute
+from opparity._cases.case import Case, Drawn, Tensor
 from opparity._cases.generate import with_recipes
 from opparity._cases.values import allows, values_of, with_values
-from opparity._checks.outcome import Failure
-from opparity._explain import edits, programs
+from opparity._checks.outcome import GENERAL_MANNERS, OUT_OF_RANGE, Failure, Mismatch
+from opparity._core.vocabulary import Severity
+from opparity._explain import dedup, edits, programs
 from opparity._explain.edits import Edit
 from opparity._explain.shrink_cache import ShrinkCache
 
-Replay = Callable[[Mapping[str, int]], Case]
+Regenerate = Callable[[Mapping[str, int]], Case]
+"""Makes the call that follows from a generator's decisions."""
 Proposal = Callable[[Case], Sequence[Case | None]]
 """One structural change, with several ways to carry the values over."""
 SMALL = 64
@@ -42,11 +52,46 @@ def complexity(case: Case) -> tuple[int, ...]:
     return steps, sizes[0], oddities, sizes[1], sum(value for _, value in case.choices)
 
 
+def keeps_symptom(old: Failure, new: Failure) -> bool:
+    """For two failures of one kind, whether the new one tells the story that the old one told."""
+    before, after = old.mismatch, new.mismatch
+    sorts = zip(_sorts_of_number(before), _sorts_of_number(after), strict=True)
+    return (
+        new.severity in (old.severity, Severity.WRONG)
+        and all(now == was or (was, now) == ("zero", "finite") for was, now in sorts)
+        # A manner may go, which shows that it was not the cause, but one that names a cause may not come.
+        and (after.manner == before.manner or after.manner not in (OUT_OF_RANGE, *GENERAL_MANNERS))
+        # What a wrong sharding rule raises is chance, and the cache already holds a general error to its words.
+        and (bool(old.case.placement or dedup.general_key(old)) or dedup.complaint(after) == dedup.complaint(before))
+        and (edits.has_empty(old.case) or not edits.has_empty(new.case))
+    )
+
+
+def is_plain(mismatch: Mismatch) -> bool:
+    """Whether neither the wrong number nor the right one is zero, infinite or NaN."""
+    return set(_sorts_of_number(mismatch)) == {"finite"}
+
+
+def _sorts_of_number(mismatch: Mismatch) -> list[str]:
+    """Of the worst element as it came and as it should be. Among integers, zero is a number like any other."""
+    floating = mismatch.expected is not None and "float" in mismatch.expected[0]
+    return [
+        "nan"
+        if cmath.isnan(number)
+        else "inf"
+        if cmath.isinf(number)
+        else "zero"
+        if floating and not number
+        else "finite"
+        for number in map(complex, mismatch.values or (1, 1))
+    ]
+
+
 class Shrinker:
-    def __init__(self, cache: ShrinkCache, failure: Failure, replay: Replay | None, free_shapes: bool) -> None:
-        """`replay` regenerates a call from its decisions. Without one that knows the shapes, they are `free_shapes`."""
+    def __init__(self, cache: ShrinkCache, failure: Failure, regenerate: Regenerate | None, free_shapes: bool) -> None:
+        """Without a generator that knows the shapes, they are `free_shapes`."""
         self.best = failure
-        self._cache, self._replay, self._free_shapes = cache, replay, free_shapes
+        self._cache, self._regenerate, self._free_shapes = cache, regenerate, free_shapes
         self._recipes = {name: t.values for name, t in failure.case.tensors.items() if isinstance(t.values, Drawn)}
 
     def run(self) -> Failure:
@@ -56,7 +101,7 @@ class Shrinker:
             self._cache.extend(budget.signatures * 3 // 2, budget.cases)
             self.best = programs.reduced(self._cache, self.best)
             self._cache.extend(budget.signatures // 2, budget.cases)
-        if self._replay and self.best.case.choices and self.best.case.invalid is None:
+        if self._regenerate and self.best.case.choices and self.best.case.invalid is None:
             self._until_stuck(self._simplest_decisions, self._commoner_decisions, self._smaller_decisions)
         self._until_stuck(self._plainer, self._smaller_shapes)
         self._simpler_values()
@@ -95,31 +140,23 @@ class Shrinker:
 
     def _plainer(self) -> None:
         case = self.best.case
-        changes: list[Edit] = [
-            edits.without_backward,
-            edits.setting(producer=None),
-            edits.setting(out_layout="contiguous"),
-        ]
-        changes += [edits.setting(form="function", out_layout="contiguous")]
-        changes += [edits.with_backward(cotangent="contiguous"), edits.with_backward(mode="plain")] * bool(
-            case.backward
-        )
-        changes += [edits.contiguous(name) for name in case.arguments]
-        changes += [
-            edits.contiguous(name) for name, t in case.tensors.items() if name not in case.arguments and not t.given
-        ]
+        changes: list[Edit] = [edits.without_backward, edits.setting(producer=None)]
+        changes += [edits.setting(out_layout="contiguous"), edits.setting(form="function", out_layout="contiguous")]
+        if case.backward:
+            changes += [edits.with_backward(cotangent="contiguous"), edits.with_backward(mode="plain")]
+        changes += [edits.contiguous(name) for name, t in case.tensors.items() if name in case.arguments or not t.given]
         changes += [edits.replicated(name) for name in case.placement]
         changes += [edits.without_gradient(name) for name in case.arguments]
-        changes += [edits.without_keyword(name) for name in case.kwargs] * (self._replay is not None)
+        changes += [edits.without_keyword(name) for name in case.kwargs if self._regenerate]
         changes += programs.simplifications(case)
         self._apply_all([_proposal(change) for change in (*changes, self._in_the_first_dtype)])
 
     def _in_the_first_dtype(self, case: Case) -> Case | None:
-        """A replay in another dtype forgets each decision whose options depend on the dtype. Converting keeps them."""
+        """Converts the tensors, since regenerating would forget each decision whose options depend on the dtype."""
         choices, old = dict(case.choices), case.dtype
-        if not (self._replay and choices.get("dtype") and old and old.is_floating_point and case.invalid is None):
+        if not (self._regenerate and choices.get("dtype") and old and old.is_floating_point and case.invalid is None):
             return None
-        first = self._replay(choices | {"dtype": 0}).dtype
+        first = self._regenerate(choices | {"dtype": 0}).dtype
         return edits.in_dtype([old], first)(case) if first and first.is_floating_point else None
 
     def _smaller_shapes(self) -> None:
@@ -130,7 +167,9 @@ class Shrinker:
             for length, axes in _axis_groups(self.best.case, together):
                 if all(self.best.case.tensors[name].shape[axis] == length for name, axis in axes):
                     self._descend(length, functools.partial(self._resizing, axes, together))
-        self._apply_all([_proposal(_without_leading_axis)])
+        # The user's own tensors keep their axes, by which the trigger names them.
+        if self._regenerate or self.best.case.program:
+            self._apply_all([_proposal(_without_leading_axis)])
 
     def _simpler_values(self) -> None:
         for name, spec in self.best.case.arguments.items():
@@ -154,8 +193,7 @@ class Shrinker:
             length //= 2
 
     def _try_values(self, name: str, change: edits.Change) -> bool:
-        candidate = edits.revalued(name, change)(self.best.case)
-        failure = candidate and self._cache.failures([candidate])[0]
+        failure = self._first_alike([edits.revalued(name, change)(self.best.case)])
         self.best = failure or self.best
         return failure is not None
 
@@ -195,21 +233,20 @@ class Shrinker:
         groups = [[c for c in proposal(case) if c and complexity(c) < complexity(case)] for proposal in proposals]
         if self._cache.budget.width > 1:
             self._cache.outcomes([candidate for group in groups for candidate in group])
-        return [
-            next((f for candidate in group if (f := self._cache.failures([candidate])[0])), None) for group in groups
-        ]
+        return [self._first_alike(group) for group in groups]
+
+    def _first_alike(self, candidates: Sequence[Case | None]) -> Failure | None:
+        failures = (self._cache.failures([candidate])[0] for candidate in candidates if candidate)
+        return next((failure for failure in failures if failure and keeps_symptom(self.best, failure)), None)
 
     def _deciding(self, key: str, value: int, also: Mapping[str, int] | None = None) -> Proposal:
         def propose(case: Case) -> Sequence[Case]:
-            assert self._replay is not None
+            assert self._regenerate is not None
             if dict(case.choices).get(key, value) == value:
                 return []
-            fresh = self._replay(dict(case.choices) | {key: value} | dict(also or {}))
-            return (
-                []
-                if fresh.signature == case.signature and fresh.backward == case.backward
-                else self._carry(case, fresh)
-            )
+            fresh = self._regenerate(dict(case.choices) | {key: value} | dict(also or {}))
+            unchanged = fresh.signature == case.signature and fresh.backward == case.backward
+            return [] if unchanged else self._carry(case, fresh)
 
         return propose
 
@@ -222,12 +259,7 @@ class Shrinker:
                 return tensor if shape == tensor.shape else _reshaped(tensor, shape)
 
             fresh = case.map(resize)
-            variants = [fresh]
-            if integers:
-                args, kwargs = substitute(
-                    (fresh.args, fresh.kwargs), int, lambda n: length if n == old and type(n) is int else n
-                )
-                variants += [programs.with_integers(replace(fresh, args=args, kwargs=kwargs), old, length)]
+            variants = [fresh, edits.with_integers(fresh, old, length)] if integers else [fresh]
             return [candidate for variant in variants for candidate in self._carry(case, variant)]
 
         return propose
@@ -251,23 +283,14 @@ class Shrinker:
 
             return replace(fresh.map(carry), seed=old.seed)
 
-        free = {
-            name: drawn
-            for name, drawn in self._recipes.items()
-            if name in fresh.tensors and isinstance(fresh.tensors[name].values, Drawn)
-        }
-        redrawn = [
-            with_recipes(fresh, {n: Drawn(d.recipe, d.seed + k) for n, d in free.items()})
-            for k in range(2 * bool(free and self._replay))
-        ]
-        return [
-            carried(lambda t: t.shape),
-            *(replace(case, seed=old.seed) for case in redrawn),
-            carried(lambda t: (1,) * t.ndim),
-        ]
+        drawn = {name for name, tensor in fresh.tensors.items() if isinstance(tensor.values, Drawn)}
+        free = {name: recipe for name, recipe in self._recipes.items() if name in drawn and self._regenerate}
+        recipes = [{name: Drawn(d.recipe, d.seed + k) for name, d in free.items()} for k in (0, 1) if free]
+        redrawn = [replace(with_recipes(fresh, chosen), seed=old.seed) for chosen in recipes]
+        return [carried(lambda t: t.shape), *redrawn, carried(lambda t: (1,) * t.ndim)]
 
     def _focus(self, spec: Tensor, values: torch.Tensor) -> tuple[int, ...]:
-        """The element to keep: the one under the worst output if there is such, else the most unusual."""
+        """The element to keep: the one under the worst output if there is such, else the most unusual of its row."""
         index = self.best.mismatch.index
         if spec.ndim == 0:
             return ()
@@ -275,12 +298,13 @@ class Shrinker:
         if (len(index) == len(widest) and values.isfinite().all()) or self.best.mismatch.shape == widest:
             tail = ((0,) * spec.ndim + index)[-spec.ndim :]
             return tuple(min(i, n - 1) for i, n in zip(tail, spec.shape, strict=True))
-        size = values.to(torch.complex128).abs().nan_to_num(torch.inf, torch.inf)
-        return tuple(int(i) for i in torch.unravel_index(size.argmax(), spec.shape))
+        row = index if spec.shape[: len(index)] == self.best.mismatch.shape != spec.shape else ()
+        size = values[row].to(torch.complex128).abs().nan_to_num(torch.inf, torch.inf)
+        return *row, *(int(i) for i in torch.unravel_index(size.argmax(), size.shape))
 
 
-def _proposal(*changes: Edit) -> Proposal:
-    return lambda case: [functools.reduce(lambda c, change: c and change(c), changes, case)]  # type: ignore[arg-type, return-value]
+def _proposal(change: Edit) -> Proposal:
+    return lambda case: [change(case)]
 
 
 def _chained(proposals: Sequence[Proposal]) -> Proposal:
@@ -294,15 +318,19 @@ def _chained(proposals: Sequence[Proposal]) -> Proposal:
 
 
 def _axis_groups(case: Case, together: bool) -> Iterator[tuple[int, list[tuple[str, int]]]]:
+    """All axes of one length; or else those in one place, each alone, and then a square tensor's with another's."""
     groups: dict[Any, list[tuple[str, int]]] = {}
     for name, tensor in case.arguments.items():
         for axis, length in enumerate(tensor.shape):
             if length > 1 and (tensor.storage is None or tensor.given is None) and tensor.domain.structure is None:
-                keys = [(length,)] if together else [(length, axis - tensor.ndim), (length, name, axis)]
-                for key in keys:
+                for key in ((length,), (length, axis - tensor.ndim), (length, name, axis)):
                     groups.setdefault(key, []).append((name, axis))
-    for key in sorted(groups, key=lambda key: (-key[0], len(key))):
-        yield key[0], groups[key]
+    keys = sorted(groups, key=lambda key: (-key[0], len(key)))
+    yield from ((key[0], groups[key]) for key in keys if (len(key) == 1) == together)
+    for length in (key[0] for key in keys if len(key) == 1 and not together):
+        for one, other in itertools.combinations(groups[length,], 2):
+            if one[0] != other[0] and any(case.tensors[name].shape.count(length) > 1 for name, _ in (one, other)):
+                yield length, [one, other]
 
 
 def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tries variations of one failure, with a cache and a budget that counts steps."""
+"""Runs variations of one failing case, each at most once, within a budget that counts steps."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +23,10 @@ class Budget:
     deadline: float | None = None
     """Only a run with a time limit has one."""
 
+    @property
+    def late(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
 
 class ShrinkCache:
     def __init__(self, evaluate: Evaluate, failure: Failure, budget: Budget) -> None:
@@ -41,15 +45,9 @@ class ShrinkCache:
     def outcomes(self, cases: Sequence[Case]) -> list[Outcome | None]:
         """None for a case that the budget does not reach."""
         fresh: dict[Any, Case] = {}
-        late = self.budget.deadline is not None and time.monotonic() > self.budget.deadline
-        for case in cases:
+        for case in () if self.budget.late else cases:
             affordable = case.signature in self._signatures or len(self._signatures) < self.budget.signatures
-            if (
-                _key(case) not in self._known
-                and affordable
-                and len(self._known) + len(fresh) < self.budget.cases
-                and not late
-            ):
+            if _key(case) not in self._known and affordable and len(self._known) + len(fresh) < self.budget.cases:
                 self._signatures.add(case.signature)
                 fresh[_key(case)] = replace(case, measure=False)
         if fresh:
@@ -57,10 +55,12 @@ class ShrinkCache:
             self.passing += [case for key, case in fresh.items() if passed(self._known[key])]
         return [self._known.get(_key(case)) for case in cases]
 
+    def passes(self, case: Case | None) -> bool:
+        return case is not None and passed(self.outcomes([case])[0])
+
     def failures(self, cases: Sequence[Case]) -> list[Failure | None]:
         """For each case, its failure if that is the same one as the original."""
-        outcomes = self.outcomes(cases)
-        found = [self.same_failure(outcome) for outcome in outcomes]
+        found = map(self.same_failure, self.outcomes(cases))
         return [failure and replace(failure, case=case) for case, failure in zip(cases, found, strict=True)]
 
     def same_failure(self, outcome: Outcome | None) -> Failure | None:
@@ -71,6 +71,17 @@ class ShrinkCache:
             return None
         # A plain error must not be traded for a marginal one.
         return None if failure.mismatch.small and not original.small else failure
+
+
+def only_where(wanted: Callable[[Case], bool], evaluate: Evaluate) -> Evaluate:
+    """Runs only the wanted cases. The others count as rejected."""
+
+    def filtered(cases: Sequence[Case]) -> list[Outcome]:
+        chosen = {position: case for position, case in enumerate(cases) if wanted(case)}
+        outcomes = dict(zip(chosen, evaluate(list(chosen.values())) if chosen else (), strict=True))
+        return [outcomes.get(position, Outcome(None)) for position in range(len(cases))]
+
+    return filtered
 
 
 def passed(outcome: Outcome | None) -> bool:

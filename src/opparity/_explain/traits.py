@@ -1,13 +1,12 @@
 """States a case, and a cause, as the plain data that known failures are written in."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from opparity._cases.case import HUGE, Case, Tensor, dtype_name
-from opparity._cases.values import extreme, period_of, values_of
+from opparity._cases.values import extreme_elements, period_of, values_of
 from opparity._checks.outcome import Failure
 from opparity._core import dtypes
 from opparity._core.known import DEATHS, NO_DTYPE, Facts, Scope
@@ -30,7 +29,7 @@ def _of_the_call(case: Case) -> Iterator[str]:
     tensors, backward = case.tensors.values(), case.backward
     data = [tensor.dtype for tensor in tensors if not edits.is_index(tensor) and tensor.dtype != torch.bool]
     present = {
-        "empty": any(tensor.numel == 0 for tensor in tensors),
+        "empty": edits.has_empty(case),
         "mixed dtypes": len(set(data)) > 1,
         "strided": any(tensor.layout != "contiguous" for tensor in tensors),
         "strided out": case.out_layout != "contiguous",
@@ -47,7 +46,7 @@ def _of_the_call(case: Case) -> Iterator[str]:
     if case.invalid is not None:
         yield from ("invalid", "extreme", f"invalid: {case.invalid}")
     for name, value in case.kwargs.items():
-        yield from (f"{name}=*", *[f"{name}={value}"] * isinstance(value, bool | str))
+        yield from (f"{name}=*", f"{name}={value}") if isinstance(value, bool | str) else [f"{name}=*"]
     if case.program is not None:
         yield from (f"calls {step.op}" for step in case.program.steps)
 
@@ -56,7 +55,7 @@ def _of_values(tensor: Tensor) -> list[str]:
     try:
         values = period_of(tensor) if tensor.numel > HUGE else values_of(tensor)
         numbers = values.abs().double() if values.is_complex() else values.double()
-        unusual = extreme(values)
+        unusual = extreme_elements(values)
     except (RuntimeError, TypeError):
         return []  # A user's tensor in a dtype that has no arithmetic.
     size = numbers.abs()
@@ -67,9 +66,10 @@ def _of_values(tensor: Tensor) -> list[str]:
         "small": (size > 0) & (size < SMALL),
         "zero": size == 0,
         "negative": numbers < 0,
+        "extreme": unusual,
         "ties": torch.tensor(numbers.unique().numel() < numbers.numel()),
     }
-    return [trait for trait, where in present.items() if where.any()] + ["extreme"] * unusual
+    return [trait for trait, where in present.items() if where.any()]
 
 
 def size_class(elements: int) -> int:
@@ -83,12 +83,12 @@ def scopes_of(cause: Cause, asked: Sequence[str] | None) -> tuple[Scope, ...]:
     `asked` are the dtypes that the run was limited to.
     """
     # Only the first operator to meet a general cause shrinks it, and which one is first must not decide an entry.
-    cause = Cause(cause.members[0], Trigger(otherwise=""), cause.members) if cause.general else cause
+    cause = Cause(cause.members[0], Trigger(otherwise="not looked for"), cause.members) if cause.general else cause
     needed, least = _stated(cause), _least_elements(cause.trigger)
     groups: dict[tuple[frozenset[str], int], list[tuple[Failure, Facts]]] = {}
     for member in cause.members:
         facts = facts_of(member.case)
-        groups.setdefault((needed & facts.traits, least * (facts.elements >= least)), []).append((member, facts))
+        groups.setdefault((needed & facts.traits, least if facts.elements >= least else 0), []).append((member, facts))
     # A death is never put down to another kind of cause. Which pass it came in is not known.
     died, scopes = cause.failure.mismatch.symptom in DEATHS, []
     for (when, size), group in groups.items():
@@ -109,10 +109,10 @@ def scopes_of(cause: Cause, asked: Sequence[str] | None) -> tuple[Scope, ...]:
 
 
 def _severities(group: Sequence[tuple[Failure, Facts]]) -> list[Severity]:
-    """The worst. An edge case does not stand for imprecision on ordinary inputs, so that is listed beside it."""
+    """The worst. An edge case does not stand for milder failures on ordinary inputs, so those are listed beside it."""
     worst = max((member.severity for member, _ in group), key=rank)
-    ordinary = any(member.severity is Severity.IMPRECISE and "extreme" not in facts.traits for member, facts in group)
-    return [worst, *[Severity.IMPRECISE] * (worst is Severity.EDGE and ordinary)]
+    milder = [m.severity for m, facts in group if m.severity is not Severity.EDGE and "extreme" not in facts.traits]
+    return [worst, max(milder, key=rank)] if worst is Severity.EDGE and milder else [worst]
 
 
 def _stated(cause: Cause) -> frozenset[str]:
@@ -133,13 +133,12 @@ def _stated(cause: Cause) -> frozenset[str]:
 
 def _least_elements(trigger: Trigger) -> int:
     """Half of what the smallest case needs, since shrinking does not find the very smallest."""
-    sizes = (re.fullmatch(r"\S+ has (\d+) or more elements", condition.text) for condition in trigger.conditions)
-    least = max((size_class(int(size[1]) // 2) for size in sizes if size), default=0)
+    least = max((size_class(condition.elements // 2) for condition in trigger.conditions), default=0)
     return 2**31 if "huge" in trigger.key else least
 
 
 def _named_dtypes(trigger: Trigger) -> set[str]:
-    return {name for c in trigger.conditions for name in re.split(" or | with ", c.text) if name in dtypes.NAMES}
+    return {name for condition in trigger.conditions for name in condition.dtypes if name in dtypes.NAMES}
 
 
 def _is_of_any_dtype(cause: Cause) -> bool:

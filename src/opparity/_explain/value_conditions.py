@@ -34,11 +34,8 @@ def _has_ties(values: torch.Tensor) -> torch.Tensor:
 
 def _has_large_mean(values: torch.Tensor) -> torch.Tensor:
     finite = values.nan_to_num(0, 0, 0)
-    return (
-        (finite.mean().abs() > 8 * finite.std(correction=0))
-        & (finite.mean().abs() > LARGE)
-        & (finite.std(correction=0) > 0)
-    )
+    mean, spread = finite.mean().abs(), finite.std(correction=0)
+    return (mean > 8 * spread) & (mean > LARGE) & (spread > 0)
 
 
 _FEATURES = (
@@ -66,16 +63,12 @@ def value_conditions(cache: ShrinkCache, case: Case) -> list[Condition]:
                 if by_size:
                     negative = feature.key == "large" and _cured(cache, case, name, _large_ones_positive)
                     text = (f"{name} < -" if negative else text) + _threshold(cache, case, name, feature.key == "large")
-                conditions.append(
-                    Condition(text, feature.key if by_size else f"{feature.key} {name}", _has(name, feature))
-                )
+                key = feature.key if by_size else f"{feature.key} {name}"
+                conditions.append(Condition(text, key, functools.partial(_has, name, feature)))
                 break
-    if conditions:
-        return conditions
-    redrawn = edits.redrawn(case)
-    if redrawn != case and passed(cache.outcomes([redrawn])[0]):
-        return [Condition(_particular_values(case), "values", lambda _: True)]
-    return []
+    if not conditions and (redrawn := edits.redrawn(case)) != case and cache.passes(redrawn):
+        return [Condition(_particular_values(case), "values")]
+    return conditions
 
 
 def _particular_values(case: Case) -> str:
@@ -105,17 +98,9 @@ def _treated(cache: ShrinkCache, case: Case, name: str, treat: edits.Change) -> 
     return None if probe is None else cache.outcomes([probe])[0]
 
 
-def _has(name: str, feature: _Feature) -> Callable[[Case], bool]:
-    def holds(case: Case) -> bool:
-        spec = case.tensors.get(name)
-        return (
-            spec is not None
-            and spec.numel > 0
-            and not spec.dtype.is_complex
-            and bool(feature.present(_numbers(spec)).any())
-        )
-
-    return holds
+def _has(name: str, feature: _Feature, case: Case) -> bool:
+    spec = case.tensors.get(name)
+    return bool(spec and spec.numel and not spec.dtype.is_complex and feature.present(_numbers(spec)).any())
 
 
 def _large_ones_positive(values: torch.Tensor) -> torch.Tensor:

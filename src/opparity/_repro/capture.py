@@ -1,4 +1,4 @@
-"""Turns live objects into source for a script that runs without opparity."""
+"""Turns live functions, classes and objects into source for a script that runs without opparity."""
 
 import ast
 import builtins
@@ -17,8 +17,6 @@ import torch
 from opparity._repro import modules, sources
 from opparity._repro.literals import Sidecar, literal
 from opparity._repro.sources import NotCapturable, Source
-
-__all__ = ["Capture", "NotCapturable", "load_symbol_source"]
 
 _Scope = dict[str, tuple[object, Any]]
 _LOADED_WITH_TORCH = re.compile(

@@ -61,8 +61,9 @@ def display(kind: type, items: list[str]) -> str:
 class Sidecar:
     """The raw bytes of large tensors, kept in one file beside the script."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, names_dtypes: bool = False) -> None:
+        """`names_dtypes` is for a script that may change the default dtype."""
+        self.path, self.names_dtypes = path, names_dtypes
         self._offsets: dict[bytes, int] = {}
         self._size = 0
 
@@ -86,7 +87,7 @@ class Sidecar:
 def tensor_literal(tensor: torch.Tensor, sidecar: Sidecar) -> str:
     """An expression for a contiguous CPU tensor with the same dtype, shape and bits (NaN payloads aside)."""
     shape, dtype = tuple(tensor.shape), tensor.dtype
-    factory_dtype = "" if dtype is torch.float32 else f", dtype={dtype}"
+    factory_dtype = "" if dtype is torch.float32 and not sidecar.names_dtypes else f", dtype={dtype}"
     if tensor.numel() == 0:
         return f"torch.empty({shape}{factory_dtype})"
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1).clone(memory_format=torch.contiguous_format)
@@ -96,7 +97,7 @@ def tensor_literal(tensor: torch.Tensor, sidecar: Sidecar) -> str:
     if numbers is None:
         loaded = f"load({sidecar.add(raw.numpy().tobytes())}, {len(flat)}, {dtype})"
         return loaded if len(shape) == 1 else f"{loaded}.reshape({shape})"
-    data_dtype = "" if dtype in _INFERRED else f", dtype={dtype}"
+    data_dtype = "" if dtype in _INFERRED and not sidecar.names_dtypes else f", dtype={dtype}"
     if not constant:
         return f"torch.tensor({literal(_nested(numbers, shape))}{data_dtype})"
     if not raw[0].any():

@@ -12,24 +12,20 @@ import types
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from opparity import _torch_private as private
 from opparity._repro.literals import Sidecar, display, literal, tensor_literal
 from opparity._repro.sources import NotCapturable, is_installed
 
+if TYPE_CHECKING:
+    from opparity._repro.capture import Capture
+
 _TORCH_NAMESPACES = ("", ".nn.functional", ".special", ".linalg", ".fft", ".nn", ".nn.init", ".optim", ".autograd")
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
-
-
-class Writer(Protocol):
-    sidecar: Sidecar
-
-    def expression(self, value: object) -> str: ...
-    def declare(self, value: object, name: str | None, source: str) -> str: ...
-    def statement(self, template: str, *values: object) -> None: ...
 
 
 def installed_path(value: Any) -> tuple[str, str] | None:
@@ -111,9 +107,11 @@ def load_file(file: Path, dotted: str, name: str) -> str:
     )
 
 
-def inline_source(writer: Writer, value: Any) -> str | None:
+def inline_source(writer: "Capture", value: Any) -> str | None:
     """An expression for a value whose identity does not matter; None for the others."""
     write, kind = writer.expression, type(value)
+    if compiled := private.compiled_parts(value):
+        return _call(writer, torch.compile, compiled[:1], compiled[1])
     if kind is dict:
         return display(dict, [f"{write(key)}: {write(item)}" for key, item in value.items()])
     if kind in (tuple, list, set, frozenset):
@@ -135,7 +133,7 @@ def inline_source(writer: Writer, value: Any) -> str | None:
     return None
 
 
-def define_instance(writer: Writer, value: Any, name: str | None) -> str:
+def define_instance(writer: "Capture", value: Any, name: str | None) -> str:
     """Define a variable that holds a copy of `value`, and return its name."""
     if isinstance(value, torch.Tensor):
         return writer.declare(value, name, _tensor(value, writer.sidecar))
@@ -156,7 +154,7 @@ def member(owner: str, name: str) -> str:
     return f"{owner}.{name}" if _is_identifier(name) else f"getattr({owner}, {name!r})"
 
 
-def _call(writer: Writer, function: object, args: Iterable[object], kwargs: dict[str, Any] | None = None) -> str:
+def _call(writer: "Capture", function: object, args: Iterable[object], kwargs: dict[str, Any] | None = None) -> str:
     callee, parts = writer.expression(function), [writer.expression(arg) for arg in args]
     for key, value in (kwargs or {}).items():
         parts.append(
@@ -189,7 +187,7 @@ def _is_plain_dataclass(value: Any) -> bool:
     return generated and list(inspect.signature(type(value)).parameters) == list(vars(value))
 
 
-def _reduced(writer: Writer, value: Any, name: str | None) -> str:
+def _reduced(writer: "Capture", value: Any, name: str | None) -> str:
     """Spell out the steps that copy.copy would take."""
     try:
         steps: list[Any] = [*value.__reduce_ex__(4), None, None, None]
@@ -213,11 +211,11 @@ def _reduced(writer: Writer, value: Any, name: str | None) -> str:
     return name
 
 
-def _new(writer: Writer, cls: type, *args: object) -> str:
+def _new(writer: "Capture", cls: type, *args: object) -> str:
     return f"{writer.expression(cls)}.__new__({', '.join(map(writer.expression, (cls, *args)))})"
 
 
-def _module(writer: Writer, module: torch.nn.Module, name: str | None) -> str:
+def _module(writer: "Capture", module: torch.nn.Module, name: str | None) -> str:
     children: list[Any] = list(module._modules.values())
     numbered = list(module._modules) == [str(index) for index in range(len(children))]
     if type(module) is torch.nn.Sequential and numbered:

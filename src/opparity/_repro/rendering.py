@@ -1,5 +1,6 @@
 """A case's tensors and its call, as source."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,11 +37,8 @@ def call(function: str, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Lea
         parts.append(f"{key}={text}" if key.isidentifier() else f"**{{{key!r}: {text}}}")
     if function in ("[]", ".__getitem__"):
         return f"{parts[0]}[{_index(args[1], parts[1])}]"
-    return (
-        f"{parts[0]}{function}({', '.join(parts[1:])})"
-        if function.startswith(".")
-        else f"{function}({', '.join(parts)})"
-    )
+    receiver = parts.pop(0) if function.startswith(".") else ""
+    return f"{receiver}{function}({', '.join(parts)})"
 
 
 def _index(index: Any, written: str) -> str:
@@ -64,11 +62,8 @@ def statements(case: Case, own: Callable[..., str], other: Callable[..., str], l
         return values[value.index] if isinstance(value, Var) else leaf(value)
 
     for number, step in enumerate(case.program.steps, 1):
-        written = (
-            own(step.args, step.kwargs, variable)
-            if step.op == case.op
-            else other(step.op, step.args, step.kwargs, variable)
-        )
+        write = own if step.op == case.op else functools.partial(other, step.op)
+        written = write(step.args, step.kwargs, variable)
         values.append(f"t{number}")
         if step.op == "Tensor.__setitem__" and not _is_read(case, len(values) - 1):
             target, value = call("[]", step.args[:2], {}, variable), argument(step.args[2], variable)
@@ -83,22 +78,23 @@ def _is_read(case: Case, index: int) -> bool:
     return Var(index) in leaves([case.program.returns, [(s.args, s.kwargs) for s in case.program.steps]], Var)
 
 
-def summary(case: Case) -> str:
+def summary(case: Case, names: dict[str, str] | None = None) -> str:
     """The call on one line, with each tensor's dtype and shape."""
-    names = iter(case.arguments)
+    shown = {(names or {}).get(key, key): tensor for key, tensor in case.arguments.items()}
+    in_order = iter(shown)
 
     def leaf(value: Any) -> str:
-        return next(names) if isinstance(value, Tensor) else "..."
+        return next(in_order) if isinstance(value, Tensor) else "..."
 
     def named(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Leaf) -> str:
         return call(spelling(name).removeprefix("torch."), args, kwargs, leaf)
 
     made = case.construction
-    head = call(case.op, made.args, made.kwargs, leaf) + ".eval()" * (not made.training) if made else case.op
+    head = call(case.op, made.args, made.kwargs, leaf) + ("" if made.training else ".eval()") if made else case.op
     head = "weights" if made and case.program else head
     lines = statements(case, lambda *rest: named(head, *rest), named, leaf)
     text = "; ".join(lines).removeprefix("return ")
-    tensors = ", ".join(f"{name}: {dtype_name(t.dtype)}{list(t.shape)}" for name, t in case.arguments.items())
+    tensors = ", ".join(f"{name}: {dtype_name(t.dtype)}{list(t.shape)}" for name, t in shown.items())
     return f"{text} with {tensors}" if tensors else text
 
 
@@ -112,11 +108,11 @@ def tensor_lines(material: InputBuffers, targets: dict[str, str], sidecar: Sidec
     for name, target in targets.items():
         spec, key = material.specs[name], material.key(name)
         on_device = "" if device == "cpu" or spec.on_host else f".to({device!r})"
-        grad = ".requires_grad_()" * spec.requires_grad
+        grad = ".requires_grad_()" if spec.requires_grad else ""
         identity = (key, spec.shape, spec.geometry, spec.requires_grad)
         twins = [other for other in material.specs if material.key(other) == key and material.specs[other] != spec]
         strides, offset, extent = spec.geometry
-        window = f".as_strided({spec.shape}, {strides}{f', {offset}' * bool(offset)})"
+        window = f".as_strided({spec.shape}, {strides}{f', {offset}' if offset else ''})"
         if identity in built:
             yield f"{target} = {built[identity]}"
         elif twins:

@@ -1,8 +1,10 @@
 """Writes the script that shows a finding. It needs torch and the target's package, and never opparity."""
 
+import ast
+import builtins
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import torch
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, Opaque, Tensor
 from opparity._catalog import lookup
+from opparity._checks import flags
 from opparity._checks.assertions import source, tensor_source
 from opparity._checks.outcome import Failure
 from opparity._checks.reference import Rejected, run_reference
@@ -18,12 +21,19 @@ from opparity._checks.subject import Subject, module_of
 from opparity._core.config.loading import is_file_name
 from opparity._core.settings import Settings
 from opparity._repro import rendering
-from opparity._repro.capture import Capture, NotCapturable, load_symbol_source
+from opparity._repro.capture import Capture, load_symbol_source
 from opparity._repro.literals import Sidecar, display
+from opparity._repro.names import renamed, unused
 from opparity._repro.rendering import Leaf
+from opparity._repro.sources import NotCapturable
 from opparity._targets.base import Script, Target
 
-_OWN_NAMES = ("fn", "run", "inputs", "result", "got", "expected", "before", "module_state", "subject", "module")
+_OWN_NAMES = (
+    *("fn", "run", "inputs", "result", "got", "expected", "before", "module_state", "subject", "module", "direct"),
+    *("torch", "load", "Path", "sys", "importlib", "faulthandler", "checkpoint"),
+    *("outputs", "first", "pairs", "cotangent", "cotangents"),
+)
+_BUILTINS = tuple(name for name in dir(builtins) if name != "input")
 _THREADED_ABOVE = 1024
 
 
@@ -39,8 +49,10 @@ class Context(NamedTuple):
 
     target: Target
     settings: Settings
-    imports: Sequence[str] = ()
-    timeout: float | None = None
+    imports: Sequence[str]
+    timeout: float | None
+    names: dict[str, str]
+    """What the finding calls each argument."""
 
 
 def write(
@@ -77,18 +89,48 @@ def _shortest(script: Script, subject: Subject, case: Case) -> Script:
     return script.for_tensor if paths == [""] else script.for_tuple if flat else script
 
 
+def _identifiers(text: str) -> set[str]:
+    """The names that this source reads or binds."""
+    fields = ("id", "asname", "name")
+    nodes = list(ast.walk(ast.parse(text)))
+    names = {getattr(node, field, None) for node in nodes for field in fields}
+    return {name.partition(".")[0] for name in names if name} | {
+        node.arg for node in nodes if isinstance(node, ast.arg)
+    }
+
+
 class _Writer:
     def __init__(self, path: Path, failure: Failure, subject: Subject, origin: Origin | None, context: Context) -> None:
         self._failure, self._case = failure, failure.ran
         self._subject, self._origin, self._context = subject, origin, context
         self._callee = "subject"
-        self.sidecar = Sidecar(path.with_suffix(".bin"))
+        self.sidecar = Sidecar(path.with_suffix(".bin"), names_dtypes=bool(subject.flags))
         self._script = _shortest(context.target.script(self._case), subject, self._case)
         self._wrapped = "subject" in self._script.names
-        self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._case.arguments))
+        self._variables = self._choose_variables()
+        self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._variables.values()))
         self.imports: list[str] = []
         self.gaps: list[str] = []
-        self._inputs = ", ".join(self._case.arguments)
+        self._inputs = ", ".join(self._variables.values())
+
+    def _choose_variables(self) -> dict[str, str]:
+        """For each argument its name in the finding, with an underscore if the script has another use for that."""
+        script, mismatch, keys = self._script, self._failure.mismatch, self._case.arguments
+        proof = "\n".join([*mismatch.setup, *mismatch.proof]).replace("{inputs}", "")
+        taken = {*_OWN_NAMES, *_BUILTINS, *script.names, *(_identifiers(proof) - keys.keys())}
+        taken |= _identifiers("\n".join([*script.imports, script.body]))
+        taken |= set(re.findall(r"^(?:def |class |import )?(\w+)", script.helpers, re.MULTILINE))
+        variables: dict[str, str] = {}
+        for key in keys:
+            variables[key] = unused(self._context.names[key], {*taken, *variables.values()})
+        return variables
+
+    def _renamed(self, lines: Iterable[str]) -> Iterator[str]:
+        """Lines that a check wrote, in the case's own keys."""
+        return (renamed(line.replace("{inputs}", ", ".join(self._variables)), self._variables) for line in lines)
+
+    def _read(self, name: str) -> str:
+        return self._variables.get(name) or tensor_source(name)
 
     def blocks(self) -> list[str]:
         loading = [*self._extensions(), *self._subject_lines()]
@@ -121,20 +163,25 @@ class _Writer:
         if self._origin:
             yield f"torch.manual_seed({self._context.settings.seed})"
             yield load_symbol_source(*self._origin)
+            if case.backward:
+                yield "torch.set_grad_enabled(True)"
         elif self._needs_subject:
             expression = self._expression(self._subject.function)
             if re.fullmatch(r"\w[\w.]*", expression) and not (case.state or case.construction or self._wrapped):
                 self._callee = expression
             else:
                 yield f"subject = {expression}"
-        if case.construction:
-            made = case.construction
+        if not self._origin:
+            yield from flags.statements(self._subject.flags)
+        if made := case.construction:
             kind = "subject" if self._needs_subject else f"torch.{case.op}"
             built = rendering.call(kind, made.args, made.kwargs, self._leaf(iter(())))
             yield f"subject = {built}.train({made.training})"
         if case.state:
-            bound = not case.construction and module_of(self._subject.function) is not self._subject.function
-            yield f"module = subject{'.__self__' * bound}{f'.to({device!r})' * (device != 'cpu')}"
+            function, module = self._subject.function, "subject"
+            if not case.construction and module_of(function) is not function:
+                module = "subject.__self__" if hasattr(function, "__self__") else "subject.__wrapped__.__self__"
+            yield f"module = {module}" if device == "cpu" else f"module = {module}.to({device!r})"
             yield "module_state = dict(module.named_parameters()) | dict(module.named_buffers())"
             yield from self._state_lines()
 
@@ -147,8 +194,8 @@ class _Writer:
             for line in rendering.tensor_lines(material, targets, self.sidecar, self._context.settings.device):
                 yield line.removesuffix(".requires_grad_()")
         taking = [name.removeprefix("self.") for name in names if self._case.tensors[name].requires_grad]
-        yield "for name, tensor in module_state.items():"
-        yield f"    tensor.requires_grad_(name in {taking!r})"
+        yield "for state_name, state_tensor in module_state.items():"
+        yield f"    state_tensor.requires_grad_(state_name in {taking!r})"
 
     def _leaf(self, names: Iterator[str]) -> Leaf:
         def leaf(value: Tensor | Opaque) -> str:
@@ -158,7 +205,7 @@ class _Writer:
 
     def _producers(self) -> Iterator[str]:
         case = self._case
-        for position, (name, tensor) in enumerate(case.arguments.items()):
+        for position, (name, tensor) in enumerate(zip(self._variables.values(), case.arguments.values(), strict=True)):
             if position == 0 if case.producer == "neg" else case.producer and tensor.requires_grad:
                 yield f"{name} = {name}.{case.producer}()"
 
@@ -181,44 +228,43 @@ class _Writer:
             function = f"({self._expression(entry.fn)})" if entry and entry.fn else rendering.spelling(name)
             return through(function, entry and entry.through, *rest)
 
-        lines = [*self._producers(), *rendering.statements(case, own, other, self._leaf(iter(case.arguments)))]
+        lines = [
+            *self._producers(),
+            *rendering.statements(case, own, other, self._leaf(iter(self._variables.values()))),
+        ]
         mode = case.backward.mode if case.backward else "plain"
         if mode in ("checkpoint", "reentrant"):
             self.imports.append("from torch.utils.checkpoint import checkpoint")
             options = [f"use_reentrant={mode == 'reentrant'}", "early_stop=False"]
             lines = [f"def direct({self._inputs}):", *(f"    {line}" for line in lines), ""]
-            lines.append(f"return checkpoint({', '.join(['direct', *case.arguments, *options])})")
+            lines.append(f"return checkpoint({', '.join(['direct', *self._variables.values(), *options])})")
         return "\n".join([f"def fn({self._inputs}):", *(f"    {line}".rstrip() for line in lines)])
 
     def _main(self) -> Iterator[str]:
-        case, mismatch, (target, settings, _, timeout) = self._case, self._failure.mismatch, self._context
+        case, mismatch, (target, settings, _, timeout, _) = self._case, self._failure.mismatch, self._context
         if timeout is not None and any(tensor.numel > _THREADED_ABOVE for tensor in case.tensors.values()):
             yield "torch.set_num_threads(1)"
         if not case.arguments and settings.device != "cpu":
             yield f"torch.set_default_device({settings.device!r})"
         if not settings.engines:
             yield "torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False"
-        yield from rendering.tensor_lines(
-            InputBuffers.of(case), {name: name for name in case.arguments}, self.sidecar, settings.device
-        )
+        yield from rendering.tensor_lines(InputBuffers.of(case), self._variables, self.sidecar, settings.device)
         script = self._script
         self.imports += script.imports
         yield from (f"{name} = {self._expression(value)}" for name, value in script.objects.items())
         if "inputs" in script.body:
-            yield f"inputs = {display(tuple, list(case.arguments))}"
+            yield f"inputs = {display(tuple, list(self._variables.values()))}"
         yield script.body
-        if "inputs" in script.body and "inputs" in case.arguments:
-            yield f"inputs = inputs[{list(case.arguments).index('inputs')}]"
         if mismatch.symptom == "timeout":
             self.imports.append("import faulthandler")
             yield f"faulthandler.dump_traceback_later({(timeout or 0) + target.compile_seconds:g}, exit=True)"
-        yield from (line.replace("{inputs}", self._inputs) for line in mismatch.setup)
+        yield from self._renamed(mismatch.setup)
         if self._failure.random:
             yield f"torch.manual_seed({case.seed})"
         if not mismatch.makes_own_calls:
             yield f"result = run({self._inputs})"
             yield from self._backward()
-        yield from (line.replace("{inputs}", self._inputs) for line in mismatch.proof)
+        yield from self._renamed(mismatch.proof)
 
     def _backward(self) -> Iterator[str]:
         case, mismatch = self._case, self._failure.mismatch
@@ -229,9 +275,9 @@ class _Writer:
             yield "outputs = result if isinstance(result, (tuple, list)) else [result]"
             yield "outputs = [output for output in outputs if getattr(output, 'requires_grad', False)]"
             if case.backward.mode == "second":
-                leaves = ", ".join(tensor_source(name) for name, spec in case.tensors.items() if spec.requires_grad)
-                yield "weights = [torch.randn_like(output) for output in outputs]"
-                yield f"first = torch.autograd.grad(outputs, [{leaves}], weights, create_graph=True, allow_unused=True)"
+                leaves = ", ".join(self._read(name) for name, spec in case.tensors.items() if spec.requires_grad)
+                rest = "[*map(torch.randn_like, outputs)], create_graph=True, allow_unused=True"
+                yield f"first = torch.autograd.grad(outputs, [{leaves}], {rest})"
                 yield "outputs = [gradient for gradient in first if getattr(gradient, 'requires_grad', False)]"
             yield "torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])"
             return
@@ -255,8 +301,8 @@ class _Writer:
 
     def _second_derivative(self, both: str, names: dict[Any, str]) -> Iterator[str]:
         weighted = {slot.name: name for slot, name in names.items() if slot.kind == "gradient"}
-        leaves = ", ".join(map(tensor_source, weighted))
-        yield f"outputs, weights = {both}"
-        yield f"first = torch.autograd.grad(outputs, [{leaves}], weights, create_graph=True)"
+        leaves = ", ".join(map(self._read, weighted))
+        yield f"outputs, cotangents = {both}"
+        yield f"first = torch.autograd.grad(outputs, [{leaves}], cotangents, create_graph=True)"
         yield f"pairs = [pair for pair in zip(first, [{', '.join(weighted.values())}]) if pair[0].requires_grad]"
         yield "torch.autograd.backward([gradient for gradient, _ in pairs], [weights for _, weights in pairs])"
