@@ -43,6 +43,7 @@ GAPS = {
     "dtype": ({"a": [cell(), NO_HALF]}, TWO, "nothing was judged in bfloat16 (no kernel)"),
     "dtype only empty": ({"a": [cell(), marked(EMPTY, dtype="bfloat16")]}, TWO, "nothing was judged in bfloat16"),
     "dtype never drawn": ({"a": [cell()]}, TWO | {"named": "a"}, "nothing was judged in bfloat16"),
+    "dtype that given inputs lack": ({"f": [GIVEN]}, {"dtypes": ("bf16",)}, "nothing was judged in bfloat16"),
     "dtype of a named operator": (
         {"a": [cell(), cell(dtype="bfloat16")], "b": [cell(), NO_HALF]},
         TWO | {"named": "ab"},
@@ -78,6 +79,7 @@ NO_GAPS = {
     "gradients declined unasked": ({"f": [GIVEN, NO_GRADIENT]}, {}, "pass"),
     "operator of a glob": ({"a": [cell()], "b": [DECLINED]}, {}, "pass"),
     "dtype that a glob lacks": ({"a": [cell()], "b": [cell()]}, TWO, "pass"),
+    "given inputs in one of the dtypes": ({"f": [GIVEN]}, TWO | {"named": "f"}, "pass"),
     "dtype that one lacks": ({"a": [cell(), cell(dtype="bfloat16")], "b": [cell()]}, TWO | {"named": "ab"}, "pass"),
     "dtype counted under a mask": ({"a": [cell(dtype="bool")]}, {"dtypes": ("int32", "bool"), "named": "a"}, "pass"),
     "check that one lacks": ({"a": [GRADIENTS], "b": [cell()]}, BOTH | {"named": "ab"}, "pass"),

@@ -134,10 +134,14 @@ def _run_gaps(tallies: Tallies, cells: Collection[Cell], settings: Settings, is_
         return
     asked, drawn = _named_dtypes(settings), {cell.dtype for cell in cells}
     by_name = {cell.dtype for tally in tallies.values() if tally.named for cell in tally.cells}
-    # A case is counted under its first floating tensor, else its first, which for `where` on integers is the mask.
-    is_absent = is_whole and bool(by_name) and drawn <= asked - {"bool"} and not any(cell.given for cell in cells)
+    if any(cell.given for cell in cells):
+        # Given inputs have their own dtypes, and a settings file's list is for operators.
+        is_required = not asked & drawn
+    else:
+        # A case is counted under its first floating tensor, else its first, which for `where` on integers is the mask.
+        is_required = bool(by_name) and drawn <= asked - {"bool"}
     for dtype in sorted(asked - by_name - {cell.dtype for cell in vouching}):
-        if dtype in drawn or is_absent:
+        if dtype in drawn or (is_required and is_whole):
             yield f"nothing was judged in {dtype} ({_why([cell for cell in cells if cell.dtype == dtype])})"
 
 
