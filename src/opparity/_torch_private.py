@@ -59,6 +59,8 @@ def switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
         "set_default_dtype({!r})": (torch.get_default_dtype, torch.set_default_dtype),
         "set_default_device({!r})": (default_device, torch.set_default_device),
         "set_deterministic_debug_mode({!r})": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "set_flush_denormal({!r})": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+        "set_anomaly_enabled({!r})": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "utils.deterministic.fill_uninitialized_memory = {!r}": named("deterministic_fill_uninitialized_memory"),
         "backends.fp32_precision = {!r}": fp32("generic", "all"),
         "backends.cudnn.fp32_precision = {!r}": fp32("cuda", "all"),

@@ -13,7 +13,6 @@ from opparity._catalog import lookup
 from opparity._checks import errors, subject
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
-COMPLEX_GRADIENTS = {"dtypes": [torch.complex64], "checks": ["gradient"], "cases": 120}
 
 
 def randn(*shape, seed=0):
@@ -79,27 +78,17 @@ def test_finite_differences_find_one_bad_element_among_many():
     assert opparity.check(with_backward(torch.sin, backward), randn(2000) / 4, checks=["gradient"]).status == "fail"
 
 
-def silu_with_gradient_times(scale):
-    """PyTorch's own `silu_` takes a complex gradient with the real formula."""
-
-    def silu(x, inplace=False):
-        y = x.clone() * torch.sigmoid(x)
-        if y.requires_grad:
-            y.register_hook(lambda grad: grad * scale)
-        return x.copy_(y) if inplace else y
-
-    return silu
+def sin_with_gradient_times(scale):
+    return with_backward(torch.sin, lambda ctx, grad, x: grad * x.cos() * scale)
 
 
-@pytest.mark.upstream
-def test_a_right_gradient_is_not_blamed_where_pytorchs_is_wrong():
-    result = opparity.check_op(F.silu, silu_with_gradient_times(1), **COMPLEX_GRADIENTS)
-    assert not result.findings
-    assert any("finite differences side with the subject" in note for note in result.notes)
-
-
-def test_a_wrong_gradient_fails_where_pytorchs_is_wrong_too():
-    assert opparity.check_op(F.silu, silu_with_gradient_times(1.5), **COMPLEX_GRADIENTS).status == "fail"
+@pytest.mark.parametrize(("scale", "blamed"), [(1, False), (1.5, True)])
+def test_only_a_wrong_gradient_is_blamed_where_pytorchs_is_wrong(scratch_catalog, scale, blamed):
+    entries = lookup.native()
+    entries["sin"] = replace(entries["sin"], fn=sin_with_gradient_times(3))
+    result = opparity.check_op("sin", sin_with_gradient_times(scale), dtypes=["float32"], checks=["gradient"], cases=4)
+    assert result.status == ("fail" if blamed else "inconclusive"), result
+    assert blamed or any("finite differences side with the subject" in note for note in result.notes)
 
 
 def test_a_users_reference_need_not_be_the_derivative():
@@ -127,7 +116,8 @@ def test_a_subject_is_not_held_to_an_eager_run_that_was_right_by_luck(scratch_ca
     entries = lookup.native()
     entries["neg"] = replace(entries["neg"], fn=reads_stale_memory)
     result = opparity.check_op("neg", kernel, dtypes=[torch.float32], checks=["forward"], cases=20)
-    assert bool(result.findings) == blamed
+    counts = result.counts
+    assert counts["fail" if blamed else "inconclusive"] == result.cases - counts["pass"] > 10, result
     assert any("when it is run again" in note for note in result.notes) != blamed
 
 

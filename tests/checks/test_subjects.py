@@ -131,6 +131,8 @@ def with_cached_probs(x):
         (lambda x: x * 2, lambda x: SimpleNamespace(y=x * 2), "fail"),
         (lambda x: SimpleNamespace(y=x * 2), double, "fail"),
         (lambda x: (x, {1, 2}), lambda x: (x, {1, 3}), "fail"),
+        (lambda x: SimpleNamespace(y=[x, x]), lambda x: SimpleNamespace(y=[x]), "fail"),
+        (lambda x: SimpleNamespace(y=x, more=[x]), lambda x: SimpleNamespace(y=x), "pass"),
         (lambda x: (x, x), lambda x: (x,), "fail"),
     ],
 )
@@ -265,6 +267,7 @@ def test_one_missing_gradient_does_not_make_a_kernel_forward_only():
         "torch.backends.fp32_precision = 'tf32'",
         "torch.backends.mkldnn.enabled = False",
         "torch.set_autocast_enabled('cpu', True)",
+        "torch.set_flush_denormal(True)",
         "torch.use_deterministic_algorithms(True)",
     ],
 )

@@ -10,7 +10,6 @@ from torch._dynamo import register_backend
 import opparity
 
 GRAPHS = []
-pinned = pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the fault is known in torch 2.13")
 
 
 def calls(graph, function):
@@ -94,7 +93,7 @@ def test_an_honest_backend_gives_no_false_alarm():
     assert result.counts["pass"] >= 0.9 * result.cases
 
 
-@pinned
+@pytest.mark.upstream
 def test_a_real_inductor_fault_is_found_from_generated_inputs(command):
     done = command(
         "check",

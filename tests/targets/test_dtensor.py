@@ -92,7 +92,7 @@ def test_cross_entropy_with_batch_and_classes_split():
     assert_all_pass(sharded(F.cross_entropy, logits, labels, mesh="2x2", placements=placements))
 
 
-@pytest.mark.skipif(torch.__version__ >= (2, 14), reason="torch 2.14 has fixed this fault")
+@pytest.mark.upstream
 def test_the_mean_over_a_split_batch_with_ignored_targets_is_caught():
     logits, labels = torch.randn(4, 3), torch.tensor([0, -100, 1, 2])
     (finding,) = sharded(F.cross_entropy, logits, labels, checks=["forward"], placements={"x": "Shard(0)"}).findings
@@ -238,7 +238,7 @@ def test_trouble_on_one_rank_is_a_finding_and_leaves_no_process(trouble, status,
 
 def test_shards_need_not_agree_on_a_storage_offset():
     result = opparity.check_op("view_chain", target="dtensor:2", dtypes=["float32"], checks=["forward"], cases=12)
-    assert not result.findings
+    assert result.status == "unsupported", result
     assert any("storage offset of its own" in note for note in result.notes)
 
 
@@ -255,7 +255,7 @@ def test_a_slow_search_for_placements_is_no_hang():
         return torch.ops.opparity_tests.pondered(x)
 
     result = sharded(subject, torch.ones(2), checks=["forward"], placements=["Shard(0)"], timeout=3)
-    assert not result.findings
+    assert result.status == "unsupported", result
     assert any("still choosing placements" in note for note in result.notes)
 
 
@@ -307,7 +307,7 @@ def test_a_collective_that_one_call_leaves_behind_is_not_blamed_on_the_next(unco
         return x.neg()
 
     result = sharded(subject, torch.ones(4), checks=["forward"])
-    assert not result.findings
+    assert result.status == "inconclusive", result
     assert (result.counts["unsupported"], result.counts["pass"]) == (1, 1)
 
 
@@ -337,7 +337,7 @@ def test_the_call_whose_rule_is_wrong_is_named_and_not_those_that_inherit_its_re
     assert found == [("opparity_tests::squared", "squared"), None]
 
 
-@pytest.mark.skipif(torch.__version__ >= (2, 14), reason="torch 2.14 has fixed this fault")
+@pytest.mark.upstream
 def test_a_composite_names_the_sharding_rule_that_its_fault_comes_from(unconfirmed):
     (finding,) = opparity.check_op("F.cross_entropy", target="dtensor:2", cases=12, seed=50).findings
     assert finding.message.endswith("it comes from aten::nll_loss_forward")

@@ -180,6 +180,7 @@ def test_freezing_folds_the_weights(monkeypatch):
     assert [len(inputs_left) for _, inputs_left in frozen] == [1]
 
 
+@pytest.mark.upstream
 @pytest.mark.parametrize(
     ("name", "function", "x"),
     [
@@ -226,8 +227,7 @@ def test_the_documented_target_works_through_an_entry_point(tmp_path, monkeypatc
 @pytest.mark.parametrize("level", ["all", "none"])
 def test_onnx_options_reach_the_export_and_the_session(level, unconfirmed):
     options = {"opset": 18, "optimization": level}
-    x = torch.tensor([[1.0, float("nan")]])
-    result = opparity.check(lambda x: x.amin(1), x, target="onnxruntime", target_options=options)
+    result = opparity.check(torch.sin, values(1), reference=torch.cos, target="onnxruntime", target_options=options)
     script = result.findings[0].repro.read_text()
     assert "opset_version=18" in script and ("ORT_DISABLE_ALL" in script) == (level == "none")
     assert "def walk" not in script

@@ -95,6 +95,11 @@ def is_private(path: str) -> bool:
     return "._" in path and any(re.match(r"_(?!_\w+__$)|__dict__", name) for name, _ in _STEP.findall(path))
 
 
+def prefixes(path: str) -> list[str]:
+    """The paths of what holds a value, from the outermost, and then its own."""
+    return [*(path[: step.start()] for step in _STEP.finditer(path)), path]
+
+
 def follow(value: Any, path: str) -> Any:
     """What lies at the path, which may be a property or be computed on first use. Raises if nothing does."""
     for name, key in _STEP.findall(path):

@@ -56,10 +56,16 @@ def _lined_up(trial: Trial, got: Observation, expected: Observation) -> tuple[Ob
         return got, expected
 
     def around(slot: Slot) -> list[str]:
-        return [slot.name[:end] for end, mark in enumerate(slot.name) if mark == "." and slot.name[:end] in objects]
+        return [prefix for prefix in tree.prefixes(slot.name)[:-1] if prefix in objects]
 
-    one_sided = [slot for slot in got if slot not in expected and (around(slot) or tree.is_private(slot.name))]
-    one_sided += [slot for slot in expected if slot not in got and tree.is_private(slot.name)]
+    known = {prefix for slot in expected for prefix in tree.prefixes(slot.name)}
+
+    def is_further_attribute(slot: Slot) -> bool:
+        shared = max(known.intersection(tree.prefixes(slot.name)), key=len, default="")
+        return slot.name.startswith(".", len(shared)) and bool(around(slot))
+
+    one_sided = [slot for slot in (got | expected) if (slot in got) != (slot in expected)]
+    one_sided = [s for s in one_sided if tree.is_private(s.name) or (s in got and is_further_attribute(s))]
     traced = [slot for slot, value in got.items() if private.is_traced(value)]
     for slots, reason in ((one_sided, "only one side has it"), (traced, "the target does not return it")):
         if names := [str(slot) for slot in slots if isinstance(expected.get(slot, got.get(slot)), torch.Tensor)]:

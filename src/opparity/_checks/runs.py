@@ -25,10 +25,10 @@ class BackwardError(Exception):
 class Cotangents:
     """The incoming gradients of one case. The first run settles them, and every later run gets copies."""
 
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        self.specs: dict[Slot, Tensor] = {}
-        self._materials: dict[Slot, InputBuffers] = {}
+    def __init__(self, case: Case, specs: Mapping[Slot, Tensor] | None = None) -> None:
+        """With `specs` they are settled already."""
+        self._case, self.specs = case, dict(specs or {})
+        self._materials = {slot: InputBuffers({"": spec}) for slot, spec in self.specs.items()}
 
     def settle(self, values: Observation) -> None:
         assert self._case.backward is not None
