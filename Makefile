@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.dev
-	$(BIN)/opparity ops --json | $(BIN)/python -m opparity._report.operator_table docs/operators.md
+	$(BIN)/opparity ops --json | $(BIN)/python tests/helpers/operator_table.py docs/operators.md
 	$(BIN)/python -m opparity._profile.costs.documentation docs/costs.md
 
 # One at a time, or larger: make bench BENCH="inductor --operators 12"

@@ -14,6 +14,12 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 gc.set_threshold(50_000)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("upstream"):
+            item.add_marker(pytest.mark.xfail(reason="needs a bug that may have been fixed upstream", strict=False))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_settings_file_by_accident(tmp_path_factory):
     """The search for one stops at the root of a repository, so the tests' folders are made to lie in one."""
@@ -38,6 +44,14 @@ def _repros_in_tmp_path(tmp_path, monkeypatch):
 def unconfirmed(monkeypatch):
     """Skips the run of each repro, which costs an import of torch, in tests that are about something else."""
     monkeypatch.setattr("opparity._pipeline.findings.confirm", lambda *_: "not run in this test")
+
+
+@pytest.fixture
+def unshrunk(monkeypatch):
+    """Reports each failure as it was met, in tests of the verdict alone."""
+    from opparity._explain.causes import Cause, Explainer, Trigger
+
+    monkeypatch.setattr(Explainer, "_explain", lambda self, failure: Cause(failure, Trigger()))
 
 
 @pytest.fixture

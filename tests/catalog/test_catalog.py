@@ -3,6 +3,7 @@
 import json
 import math
 
+import operator_table
 import pytest
 import torch
 from paths import HELPERS, ROOT
@@ -17,7 +18,6 @@ from opparity._core.vocabulary import Check, Status
 from opparity._pipeline import plan
 from opparity._pipeline.context import Request, RunContext
 from opparity._pipeline.sources import Source
-from opparity._report import operator_table
 
 NATIVE = dict(lookup.native())
 FAMILIES = sorted({entry.family for entry in NATIVE.values()})

@@ -146,8 +146,7 @@ def test_an_honest_dropout_with_other_draws_passes():
 
 def test_a_case_that_is_too_small_is_not_judged():
     result = opparity.check(masked, inputs(1), reference=reference_dropout, checks=["forward", "rng"])
-    assert result.status != "pass"
-    assert not result.findings
+    assert result.status == "inconclusive"
 
 
 def test_the_confirmation_needs_overwhelming_evidence():

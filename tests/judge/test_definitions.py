@@ -1,4 +1,4 @@
-"""A subject is held to what PyTorch's manual promises, and not to what eager adds to that."""
+"""On ordinary inputs a subject is held to eager, and may round as the formula in PyTorch's manual does."""
 
 import math
 
@@ -10,8 +10,9 @@ import opparity
 from opparity._targets import registry
 from opparity._targets.base import Script, Target
 
-pytestmark = pytest.mark.usefixtures("unconfirmed")
+pytestmark = pytest.mark.usefixtures("unconfirmed", "unshrunk")
 NAN, INF = math.nan, math.inf
+SPARED = ("pass", "inconclusive")
 
 
 def status(subject, reference, *inputs):
@@ -76,55 +77,54 @@ def test_nothing_more_is_excused(subject, reference, inputs):
 @pytest.mark.parametrize(
     ("subject", "reference", "inputs"),
     [
-        (lambda x: x / x.abs(), torch.sign, [[NAN, 2.0]]),
-        (lambda x, y: x * y + 1, torch.heaviside, [[NAN], [0.5]]),
-        (lambda x, y: x.pow(y) + 5, torch.pow, [[0], [-1]]),
-        (lambda x: 2 - x.flip(0).argmax(), torch.argmax, [[NAN, 1.0, NAN]]),
-        (lambda x, y: (x / y).floor(), torch.floor_divide, [[1.0], [-INF]]),
-        (lambda x: x.exp() / 2, torch.cosh, [[89.0]]),
-        (lambda x, y: (x / y).floor(), torch.floor_divide, [[1e-35], [-1e12]]),
-        (lambda x: x + 0, torch.special.i1, [[INF]]),
-        (lambda x: x + 0, torch.msort, [[NAN, 1.0]]),
-        (lambda x: x.exp() / x.exp().sum(), lambda x: x.softmax(0), [[INF, 1.0]]),
         (lambda x: (x.sum(-1, True) + 1) // 2, lambda x: F.avg_pool1d(x, 2), [[[1, 2]]]),
-        (lambda x: (x.abs() > 0).sum().float(), lambda x: torch.linalg.vector_norm(x, 0), [[NAN, 1.0]]),
         (lambda x: x * 0.98, lambda x: F.interpolate(x, scale_factor=1.05, mode="linear"), [[[[0.0, 1.0]]]]),
         (stretched, lambda x: stretched(x, antialias=True), [[[[[1.0], [-3.0]]]]]),
         (lambda x: x.repeat(1, 1, 3, 3), lambda x: widened(x, 0.9), [[[[[1.0]]]]]),
-        (lambda x: last_of_ties(x)[1], lambda x: F.max_pool1d(x, 2, return_indices=True)[1], [[[1.0, 1.0]]]),
+        (lambda x, y: x - (x / y).floor() * y, torch.remainder, [[24.67], [0.1369]]),
+        (lambda x, y: (x / y).floor(), torch.floor_divide, [[1.0], [0.1]]),
+        (lambda x, y: x // y - 1, torch.floor_divide, [[6.0], [2.0]]),
+    ],
+    ids=["integer average", "scale", "antialiased corners", "other scale", "remainder", "quotient", "exact quotient"],
+)
+def test_on_ordinary_inputs_eager_is_the_specification(subject, reference, inputs):
+    assert status(subject, reference, *inputs) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("subject", "reference", "inputs"),
+    [
+        (lambda x: x.exp() / 2, torch.cosh, [[89.0]]),
+        (lambda x: x.square().sum().sqrt(), torch.linalg.vector_norm, [torch.tensor([2000.0, 1]).half()]),
+        (lambda x: x.square().mean() - x.mean().square(), lambda x: x.var(correction=0), [[1e30, 1e30]]),
+        (lambda x: x * 4 / 8, lambda x: x / 2, [[1e38]]),
+    ],
+    ids=["cosh", "norm in float16", "variance", "near the limit"],
+)
+def test_a_result_that_is_not_finite_where_eagers_is_right_is_a_finding(subject, reference, inputs):
+    assert status(subject, reference, *inputs) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("subject", "reference", "inputs"),
+    [
+        (lambda x, y: x * y + 1, torch.heaviside, [[NAN], [0.5]]),
+        (lambda x: x + 0, torch.special.i1, [[INF]]),
+        (lambda x: x + 0, torch.msort, [[NAN, 1.0]]),
     ],
 )
 def test_what_the_manual_leaves_open_is_not_blamed(subject, reference, inputs):
-    assert status(subject, reference, *inputs) != "fail"
-
-
-def test_a_pools_gradient_may_go_to_any_tied_element_but_not_to_all():
-    def to_all(x):
-        windows = x.unflatten(-1, (-1, 2))
-        top = windows.detach().amax(-1, keepdim=True)
-        return top[..., 0] + ((windows - top) * (windows == top)).sum(-1)
-
-    def verdict(subject):
-        x = torch.tensor([[1.0, 1.0, 2.0, 3.0]], requires_grad=True)
-        return opparity.check(subject, x, reference=lambda x: F.max_pool1d(x, 2), checks=["gradient"]).status
-
-    assert (verdict(lambda x: last_of_ties(x)[0]), verdict(to_all)) == ("inconclusive", "fail")
-
-
-@pytest.mark.parametrize(("probability", "expected"), [(1.0, "inconclusive"), (0.75, "fail")])
-def test_a_cross_entropys_gradient_is_open_only_where_it_is_clamped(probability, expected):
-    def steeper(x, y):
-        return F.binary_cross_entropy(x + (x - x.detach()) / 2, y)
-
-    x, y = torch.tensor([probability], requires_grad=True), torch.tensor([0.5])
-    assert opparity.check(steeper, x, y, reference=F.binary_cross_entropy, checks=["gradient"]).status == expected
+    assert status(subject, reference, *inputs) == "inconclusive"
 
 
 def test_eager_may_round_inside_a_half_precision_kernel():
     generator = torch.Generator().manual_seed(0)
     image, grid = (torch.randn(shape, generator=generator).half() for shape in ((2, 3, 5, 20), (2, 13, 10, 2)))
     options = {"mode": "bicubic", "padding_mode": "border", "align_corners": False}
-    assert not opparity.check(F.grid_sample, image, grid.requires_grad_(), kwargs=options, checks=["gradient"]).findings
+    assert (
+        opparity.check(F.grid_sample, image, grid.requires_grad_(), kwargs=options, checks=["gradient"]).status
+        in SPARED
+    )
 
 
 def test_the_oracle_returns_from_a_series_that_jitter_would_make_endless():
@@ -138,7 +138,7 @@ def test_finite_differences_have_no_opinion_beside_a_singular_matrix():
         [-1.0000000000000975, -1.0000000000001008, 1.0],
         [-1.0000000000001035, -0.9999999999997754, 1.0],
     ]
-    assert not opparity.check(torch.slogdet, torch.tensor(rows, dtype=torch.float64), checks=["gradient"]).findings
+    assert opparity.check(torch.slogdet, torch.tensor(rows, dtype=torch.float64), checks=["gradient"]).status in SPARED
 
 
 def test_python_arithmetic_may_be_done_in_the_tensors_precision():
@@ -166,7 +166,7 @@ def test_python_arithmetic_that_cancels_may_lose_as_many_digits_as_it_would_in_a
 
 def test_a_recurrence_may_overflow_just_before_its_result_does():
     x, degree = torch.tensor([-7000.0]), torch.tensor([12.0])
-    assert not opparity.check(torch.special.laguerre_polynomial_l, x, degree).findings
+    assert opparity.check(torch.special.laguerre_polynomial_l, x, degree).status in SPARED
 
 
 @pytest.mark.parametrize("x", [-8.795408e22, -262143.984375], ids=["at", "beside"])
@@ -174,18 +174,8 @@ def test_nobody_is_blamed_at_a_pole(x):
     def trigamma(x):
         return x.polygamma(1)
 
-    assert not opparity.check(trigamma, torch.tensor([x]), checks=["forward"]).findings
+    assert opparity.check(trigamma, torch.tensor([x]), checks=["forward"]).status in SPARED
     assert status(lambda x: trigamma(x) * 1e9, trigamma, [x]) == "inconclusive"
-
-
-def test_a_remainder_may_round_as_its_formula_does_but_must_keep_its_digits():
-    def by_formula(x, y):
-        return x - (x / y).floor() * y
-
-    assert status(by_formula, torch.remainder, [24.67], [0.1369]) == "inconclusive"
-    assert status(by_formula, torch.remainder, [3e19], [0.3]) == "fail"
-    assert status(lambda x, y: x % y * 1.005, torch.remainder, [24.67], [0.1369]) == "fail"
-    assert status(lambda x, y: x % y * 1.005, torch.remainder, [24.67, 2.0**20], [0.1369, 2.0]) == "fail"
 
 
 def test_a_transform_may_take_a_longer_algorithm_but_not_lose_a_digit_more():
@@ -208,7 +198,7 @@ def test_the_sign_of_a_singular_determinant_is_nobodys_fault():
     rows = torch.tensor([[0.3, 0.7, 1.1], [-1.3, 3.1, 0.9]])
     x = torch.cat([rows, rows[:1] * 0.1 + rows[1:] * 0.7])
     for seed in range(12):
-        assert not opparity.check(lambda x: -sign(x), x, reference=sign, checks=["forward"], seed=seed).findings
+        assert opparity.check(lambda x: -sign(x), x, reference=sign, checks=["forward"], seed=seed).status in SPARED
     assert status(lambda x: -sign(x), sign, torch.eye(3)) == "fail"
 
 
@@ -226,17 +216,9 @@ def test_attention_may_keep_its_scores_in_half_precision_as_its_formula_does(mon
         return status(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, scale=0.3), None, *halves)
 
     key = torch.tensor([[[3.0, 6.0, -9.0, -10.0, -9.0], [3.0, -5.0, -2.0, -9.0, -5.0]]])
-    assert verdict(0.3, torch.ones(1, 1, 5), key, torch.tensor([[[-4.5], [3.8]]])) != "fail"
+    assert verdict(0.3, torch.ones(1, 1, 5), key, torch.tensor([[[-4.5], [3.8]]])) in SPARED
     ordinary = torch.randn(3, 2, 16, 8, generator=torch.Generator().manual_seed(0))
     assert (verdict(0.3, *ordinary), verdict(0.32, *ordinary)) == ("pass", "fail")
-
-
-@pytest.mark.parametrize(("value", "blamed"), [(1e30, False), (1e20, True)])
-def test_a_variance_that_one_rounding_could_make_infinite_is_not_blamed(value, blamed):
-    def by_squares(x):
-        return x.square().mean() - x.mean().square()
-
-    assert (status(by_squares, lambda x: x.var(correction=0), [value, value]) == "fail") == blamed
 
 
 @pytest.mark.parametrize(
@@ -251,24 +233,18 @@ def test_a_solver_may_refuse_a_matrix_that_is_not_finite(corner, error, expected
 
 
 @pytest.mark.parametrize("leading", [(1, 1), ()], ids=["fused", "unfused"])
-@pytest.mark.parametrize(
-    ("fill", "scale", "expected"), [(-INF, 0.5, "inconclusive"), (-1e9, 0.5, "fail"), (-INF, 0.6, "fail")]
-)
-def test_a_wholly_masked_row_may_be_nan_and_excuses_nothing_else(leading, fill, scale, expected):
+@pytest.mark.parametrize("fill", [-INF, -1e9])
+def test_a_wholly_masked_row_is_zero(leading, fill):
     def documented(q, k, v, mask):
-        return (q @ k.mT * scale).masked_fill(~mask, fill).softmax(-1) @ v
+        return (q @ k.mT / 2).masked_fill(~mask, fill).softmax(-1) @ v
 
     q, k, v = torch.randn(3, *leading, 4, 4, generator=torch.Generator().manual_seed(0))
     mask = torch.ones(4, 4, dtype=torch.bool).tril(-1)
-    assert status(documented, F.scaled_dot_product_attention, q, k, v, mask) == expected
-
-
-@pytest.mark.parametrize(("floor", "x", "expected"), [(1.18e-38, 1e-19, "inconclusive"), (1e-30, 1e-16, "fail")])
-def test_a_subnormal_intermediate_may_be_flushed(floor, x, expected):
-    def flushing(x):
-        return F.threshold(x.square(), floor, 0).sqrt()
-
-    assert status(flushing, lambda x: x.square().sqrt(), [x, 1e-20]) == expected
+    assert status(documented, F.scaled_dot_product_attention, q, k, v, mask) == "fail"
+    zeroed = status(
+        lambda *a: documented(*a).nan_to_num(0) * mask.any(-1, True), F.scaled_dot_product_attention, q, k, v, mask
+    )
+    assert zeroed == "pass"
 
 
 def test_cubic_weights_may_round_in_half_precision_in_eagers_gradient_of_an_image():
@@ -278,4 +254,4 @@ def test_cubic_weights_may_round_in_half_precision_in_eagers_gradient_of_an_imag
     image = torch.ones(1, 3, 4, 132, dtype=torch.bfloat16, requires_grad=True)
     grid = torch.tensor([[[[-0.902, 1.734]]]], dtype=torch.bfloat16)
     for seed in range(6):
-        assert not opparity.check(sampled, image, grid, checks=["gradient"], seed=seed).findings
+        assert opparity.check(sampled, image, grid, checks=["gradient"], seed=seed).status in SPARED

@@ -14,6 +14,7 @@ from torch import nn
 import opparity
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
+SPARED = ("pass", "inconclusive")
 
 
 def randn(*shape, seed=0, scale=1.0, shift=0.0, dtype=torch.float32):
@@ -139,9 +140,10 @@ def test_drift_of_a_long_constant_sum_is_not_blamed():
 
 def test_overflow_that_depends_on_order_is_not_blamed():
     x = torch.tensor([[3e38, -3e38, 3e38, -2e38]])
-    assert forward(lambda x: in_order(x[:, [0, 2, 1, 3]]), sum_rows, x).status != "fail"
+    assert forward(lambda x: in_order(x[:, [0, 2, 1, 3]]), sum_rows, x).status in SPARED
 
 
+@pytest.mark.upstream
 def test_agreeing_with_eager_is_never_blamed_but_eager_alone_is():
     x = randn(2, 4, 6, 6, shift=3000).contiguous(memory_format=torch.channels_last)
 
@@ -154,9 +156,10 @@ def test_agreeing_with_eager_is_never_blamed_but_eager_alone_is():
     assert forward(reference, None, x).status == "fail"
 
 
+@pytest.mark.upstream
 def test_a_subject_is_not_blamed_where_eager_is_wrong_too():
     x = randn(2, 4, 6, 6, shift=3000).contiguous(memory_format=torch.channels_last)
-    assert forward(lambda x: F.group_norm(x, 2) * 50, lambda x: F.group_norm(x, 2), x).status != "pass"
+    assert forward(lambda x: F.group_norm(x, 2) * 50, lambda x: F.group_norm(x, 2), x).status == "fail"
     assert forward(lambda a, b: torch.fmod(a, b).nan_to_num(7), torch.fmod, *FMOD_FAULT).status == "inconclusive"
 
 
@@ -316,14 +319,14 @@ def _eager(op, *inputs, **kwargs):
     ],
 )
 def test_eager_is_not_blamed_for_rounding_or_convention(subject):
-    assert not subject().findings
+    assert subject().status in SPARED
 
 
 def test_an_element_that_is_excused_does_not_count_against_a_near_miss():
     def airy(*values):
-        return opparity.check(torch.special.airy_ai, torch.tensor([2.0568368, *values]), checks=["forward"]).findings
+        return opparity.check(torch.special.airy_ai, torch.tensor([2.0568368, *values]), checks=["forward"]).status
 
-    assert not airy() and not airy(-2.041694e38)
+    assert airy() in SPARED and airy(-2.041694e38) in SPARED
 
 
 def test_an_intermediate_at_the_limit_may_round_past_it():
@@ -363,7 +366,7 @@ def test_an_error_that_only_overflow_explains_says_so():
     ],
 )
 def test_eager_is_not_blamed_where_nothing_is_defined(op, inputs, kwargs):
-    assert not _eager(op, *map(torch.tensor, inputs), **kwargs).findings
+    assert _eager(op, *map(torch.tensor, inputs), **kwargs).status in SPARED
 
 
 def test_a_precision_granted_to_recurrent_layers_reaches_their_products(monkeypatch):

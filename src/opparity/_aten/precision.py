@@ -1,5 +1,6 @@
-"""Rounding units, and the precision that settings and PyTorch's own flags grant."""
+"""Rounding units, sizes of tensors, and the precision that settings and PyTorch's own flags grant."""
 
+import cmath
 import functools
 from dataclasses import dataclass
 
@@ -19,9 +20,16 @@ class AllowedPrecision:
     matmul: float = 0
     convolution: float = 0
     rnn: float = 0
+    working: float = 0
+    """For a reference that may widen its inputs, where the subject need not follow it."""
 
-    def of(self, kind: str) -> float:
-        return max(self.everywhere, getattr(self, kind, 0))
+    def of(self, input_unit: float, kind: str = "") -> float:
+        """For an operator of this kind, whose coarsest input has this unit.
+
+        A step that no narrow input reaches, such as a table of angles, has no reason to be narrower than float32.
+        """
+        working = min(self.working, max(input_unit, unit(torch.float32)))
+        return max(self.everywhere, working, getattr(self, kind, 0))
 
 
 @functools.cache
@@ -42,6 +50,23 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """What a kernel for this dtype computes in."""
     return torch.float64 if unit(dtype) < 1e-15 else torch.float32
+
+
+def all_finite(values: torch.Tensor) -> bool:
+    """In one pass. It may say no for finite values whose sum overflows."""
+    return cmath.isfinite(values.sum().item())
+
+
+def differs(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The elements that are not equal, where NaN equals NaN."""
+    return (left != right) & ((left == left) | (right == right))
+
+
+def rms(values: torch.Tensor, axes: tuple[int, ...] | None = None) -> torch.Tensor:
+    """The root mean square of the finite elements along some axes, by default all."""
+    squares = values.abs().square().nan_to_num(0, 0, 0)
+    axes = tuple(axis for axis in (range(values.ndim) if axes is None else axes) if -values.ndim <= axis < values.ndim)
+    return (squares.mean(axes, keepdim=True) if axes else squares).sqrt()
 
 
 def grants(precision: Precision | None, device: str) -> tuple[AllowedPrecision, list[str]]:

@@ -1,7 +1,7 @@
 """What one run of a call leaves behind, as a flat table."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -31,7 +31,7 @@ class Staged(NamedTuple):
     run: Callable[[], Observation]
     pure_torch: bool
     """The reference is known to compute with PyTorch's operators alone."""
-    cotangents: Mapping[Slot, torch.Tensor]
+    cotangents: dict[Slot, torch.Tensor]
     """The incoming gradients that the run will use."""
 
 

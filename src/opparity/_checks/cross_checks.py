@@ -26,7 +26,7 @@ def consult(trial: Trial, check: Check) -> Mismatch | None:
             if got is None or got.shape != expected.shape or inexact(got.dtype) != inexact(expected.dtype):
                 continue
             expected = expected.to(wide(got.dtype))
-            if deviation := trial.judge.compare(slot, got, expected=expected).deviation:
+            if deviation := trial.verdict(slot, got, expected).deviation:
                 return value_mismatch(check, slot, deviation, basis)
     return None
 
@@ -47,7 +47,7 @@ def _plain_call(trial: Trial) -> Observation:
         return {}
     return {
         slot: value
-        for slot, value in oracle_for(plain.experiment, trial.grants).values.items()
+        for slot, value in oracle_for(plain.experiment, trial.grants, plain.eager.seen).values.items()
         if slot.kind == "output"
     }
 
@@ -57,7 +57,7 @@ def _numpy(trial: Trial) -> Observation:
     assert trial.subject.op is not None
     case, function = _as_function(trial.case), trial.subject.op.numpy
     dtypes = {tensor.dtype for tensor in case.tensors.values() if tensor.inexact}
-    if function is None or case.producer or len(dtypes) > 1 or trial.judge.extreme_inputs:
+    if function is None or case.producer or len(dtypes) > 1 or trial.evidence.extreme_inputs:
         return {}
     values = iter(trial.reference.values[name] for name in case.arguments)
 

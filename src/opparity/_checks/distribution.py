@@ -201,7 +201,7 @@ class Sampler:
 
     def reference_pair(self, seed: int) -> list[Values]:
         try:
-            return [reruns.values_of(self._trial.reference.run(seed + offset)) for offset in (0, 1)]
+            return [reruns.values_of(self._trial.live.run(seed + offset)) for offset in (0, 1)]
         except Exception as error:
             raise Unsteady from error
 

@@ -19,9 +19,10 @@ from opparity._checks.assertions import source, value_mismatch
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reference import Reference
 from opparity._checks.reruns import Values
+from opparity._checks.runs import Run
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
-from opparity._targets.eager import Eager
+from opparity._targets.eager import is_eager
 
 _PERIOD = 8
 """One generated case in this many is repeated, unless the check was asked for by name."""
@@ -45,7 +46,7 @@ def repeats(trial: Trial) -> Mismatch | None:
 
 def uninitialised(trial: Trial, first: Values | None = None) -> Mismatch | None:
     """Only in eager: a compiler would see the flag and build another graph."""
-    if type(trial.target) is not Eager or trial.random:
+    if not is_eager(trial.target) or trial.random:
         return None
     first = reruns.values_of(trial.got) if first is None else first
     try:
@@ -55,9 +56,7 @@ def uninitialised(trial: Trial, first: Values | None = None) -> Mismatch | None:
         # The same flag selects other algorithms, which need not offer every call.
         return None
     for slot in reruns.changed(first, filled):
-        deviation = (
-            trial.judge.compare(slot, filled[slot]).deviation if first[slot].shape == filled[slot].shape else None
-        )
+        deviation = trial.verdict(slot, filled[slot]).deviation if first[slot].shape == filled[slot].shape else None
         if deviation is not None and _is_fill(deviation.got, filled[slot].dtype) and not _fill_shows(trial, slot):
             mismatch = value_mismatch(Check.REPEAT, slot, deviation)
             # The expected value may have come from uninitialised memory too, so only the fill is looked for.
@@ -83,13 +82,13 @@ def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
         other = _scaled(trial.case, factors)
         with contextlib.suppress(Exception):
             # Either side may reject these values, which nobody has vouched for.
-            results = reruns.values_of(trial.again(trial.case.seed, InputBuffers.of(other)))
+            later = trial.again(trial.case.seed, InputBuffers.of(other))
             between = (*reruns.call_source(trial, list(first), factors, "call_on_others"), "call_on_others()")
         if between and (
-            mismatch := _overwritten(trial, first, between) or _stale(trial, first, results, other, between)
+            mismatch := _overwritten(trial, first, later, between) or _stale(trial, first, later, other, between)
         ):
             return mismatch
-    reseed = (f"torch.manual_seed({trial.case.seed})",) * trial.random
+    reseed = [f"torch.manual_seed({trial.case.seed})"] if trial.random else []
     how = "between two calls with the same inputs"
     return reruns.unrepeated(trial, Check.REPEAT, first, reruns.again(trial, trial.case.seed), how, *between, *reseed)
 
@@ -107,11 +106,11 @@ def _scaled(case: Case, factors: dict[str, float]) -> Case:
     return case.map(lambda name, spec: with_values(spec, values_of(spec) * factors[name]) if name in factors else spec)
 
 
-def _overwritten(trial: Trial, first: Values, between: tuple[str, ...]) -> Mismatch | None:
+def _overwritten(trial: Trial, first: Values, later: Run, between: tuple[str, ...]) -> Mismatch | None:
     """A view of a module's state changes with it, and so does a result that the reference reuses too."""
     inputs = [tensor.untyped_storage() for tensor in trial.got.inputs.tensors.values()]
-    for slot in reruns.changed(first, reruns.values_of(trial.got)):
-        value = trial.got.seen[slot]
+    for slot in reruns.changed(first, reruns.values_of(trial.got.after(later))):
+        value = trial.got.returned[slot]
         if slot.kind != "output" or not is_dense(value) or any(value.untyped_storage() is owned for owned in inputs):
             continue
         if not trial.plain_eager and _reuses_its_result(trial, slot):
@@ -126,12 +125,13 @@ def _overwritten(trial: Trial, first: Values, between: tuple[str, ...]) -> Misma
 
 
 def _reuses_its_result(trial: Trial, slot: Slot) -> bool:
-    first, second = trial.eager.seen.get(slot), trial.reference.run(trial.case.seed).seen.get(slot)
+    first, second = trial.eager.returned.get(slot), trial.live.run(trial.case.seed).returned.get(slot)
     return is_dense(first) and is_dense(second) and first.untyped_storage() is second.untyped_storage()  # type: ignore[union-attr]
 
 
-def _stale(trial: Trial, first: Values, results: Values, other: Case, between: tuple[str, ...]) -> Mismatch | None:
+def _stale(trial: Trial, first: Values, run: Run, other: Case, between: tuple[str, ...]) -> Mismatch | None:
     """The very same result for other values, where the reference's is quite another."""
+    results = reruns.values_of(run)
     same = [slot for slot, value in results.items() if slot in first and identical(value, first[slot])]
     if not same or trial.plain_eager or trial.random:
         return None
@@ -139,14 +139,14 @@ def _stale(trial: Trial, first: Values, results: Values, other: Case, between: t
         reference = Reference(trial.subject, other, trial.reference.convention)
     except Exception:
         return None
-    judge = replace(trial, reference=reference).judge
+    later = trial.on_other_values(reference, trial.got)
     for slot in same:
         if slot not in reference.eager.seen or slot not in reruns.changed(
             reruns.values_of(trial.eager), reruns.values_of(reference.eager)
         ):
             continue
-        deviation = judge.compare(slot, results[slot]).deviation
-        if deviation and not deviation.small and not trial.judge.compare(slot, first[slot]).deviation:
+        deviation = later.verdict(slot, results[slot]).deviation
+        if deviation and not deviation.small and not trial.verdict(slot, first[slot]).deviation:
             proof = (
                 f"first = torch.as_tensor({source(slot)}).detach().clone()",
                 *between[:-1],
@@ -180,7 +180,7 @@ def _fill_shows(trial: Trial, slot: Slot) -> bool:
     if trial.plain_eager:
         return False
     with _new_memory_filled():
-        filled = reruns.values_of(trial.reference.run(trial.case.seed))
+        filled = reruns.values_of(trial.live.run(trial.case.seed))
     return (
         slot in filled
         and slot in reruns.changed(reruns.values_of(trial.eager), filled)

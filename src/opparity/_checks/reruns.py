@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from opparity._checks.runs import Run, execute_alone
 from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._core.vocabulary import Check
-from opparity._reference.envelope import WIDTH
+from opparity._judge.evidence import WIDTH
 
 Values = dict[Slot, torch.Tensor]
 _LEAST_ERROR = 1e-4
@@ -94,7 +95,8 @@ def relative_error(trial: Trial, value: torch.Tensor) -> float:
 
 def envelope(trial: Trial, slot: Slot) -> torch.Tensor:
     """The error that the judge would allow in each element under the reference's draws."""
-    return WIDTH * trial.judge.envelope(slot).first.get(slot, torch.zeros(1)) + (trial.settings.atol or 0)
+    spread = trial.evidence.spread(slot, "quick") if slot in trial.evidence.values else torch.zeros(1)
+    return WIDTH * spread + (trial.settings.atol or 0)
 
 
 def difference(trial: Trial, slot: Slot, first: torch.Tensor, second: torch.Tensor) -> float | None:
@@ -110,7 +112,7 @@ def difference(trial: Trial, slot: Slot, first: torch.Tensor, second: torch.Tens
         size = a.abs().nan_to_num(0, 0, 0).max().item() if inexact(a.dtype) else 0
         allowed = relative_error(trial, first) * size + 2 * envelope(trial, slot).max().item() * inexact(a.dtype)
         return allowed if distance.max() > allowed else None
-    deviations = (trial.judge.compare(slot, value).deviation for value in (second, first))
+    deviations = (trial.verdict(slot, value).deviation for value in (second, first))
     return next((d.allowed for d in deviations if d and distance[d.index] > d.allowed), None)
 
 
@@ -141,13 +143,12 @@ def keeps_state(trial: Trial, slot: Slot) -> bool:
             tensor.grad = None
     cotangents = trial.reference.cotangents.fresh(eager.device)
     try:
-        after = execute_alone(Run(eager.case, Inputs(tensors, {}), eager.call, eager.device, cotangents), case.seed)
+        after = execute_alone(replace(eager, inputs=Inputs(tensors, {}), cotangents=cotangents), case.seed)
         keeps = slot in changed(before, values_of(after))
     except Exception:
         keeps = True
-    finally:
-        trial.subject.restore()
-    trial.notes += ["the reference keeps state from call to call, so the subject may too"] * keeps
+    if keeps:
+        trial.notes.append("the reference keeps state from call to call, so the subject may too")
     return keeps
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from opparity._checks.distribution import Sampler, Unsteady
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reference import CallConvention, stage
 from opparity._checks.reruns import Values
-from opparity._checks.runs import Run, seed_everything
+from opparity._checks.runs import seed_everything
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
 from opparity._targets.base import Batch
@@ -38,7 +39,7 @@ def draws(trial: Trial) -> Mismatch | None:
 
 def _random_call(trial: Trial) -> Mismatch | None:
     period = min(max(reruns.budget(trial) // _CASES_TESTED, 1), _LONGEST_PERIOD)
-    if not reruns.chosen(trial, period) or (trial.subject.op is not None and trial.judge.extreme_inputs):
+    if not reruns.chosen(trial, period) or (trial.subject.op is not None and trial.evidence.extreme_inputs):
         return None
     seed, got = trial.case.seed, reruns.values_of(trial.got)
     sampler = Sampler(trial, got, reruns.values_of(trial.eager))
@@ -148,11 +149,12 @@ def _unseeded(trial: Trial) -> Callable[[], Values]:
     forward = trial.target.prepare(Batch([staged.call], [staged.arguments], [case]))
 
     def call() -> Values:
-        run = Run(case, material.fresh(device), staged.call, device)
+        run = replace(staged, inputs=material.fresh(device))
         try:
-            run.seen = outputs_of(forward(*run.arguments)[0])
+            with trial.subject.ambient():
+                run.seen = outputs_of(forward(*run.arguments)[0])
+            return reruns.values_of(run)
         finally:
             trial.subject.restore()
-        return reruns.values_of(run)
 
     return call

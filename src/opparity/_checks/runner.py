@@ -18,20 +18,23 @@ from opparity._cases.case import Case
 from opparity._cases.layouts import overlaps
 from opparity._cases.observation import Slot, as_tensor, identical
 from opparity._checks import errors
-from opparity._checks.assess import assess, digest, failed
+from opparity._checks.assess import assess, digest, failed, first_mismatch
 from opparity._checks.calls import Call
 from opparity._checks.graph import Graph
-from opparity._checks.outcome import Outcome
-from opparity._checks.reference import Reference, Rejected, run_reference
+from opparity._checks.outcome import Mismatch, Outcome
+from opparity._checks.reference import Reference as LiveReference
+from opparity._checks.reference import Rejected, run_reference
 from opparity._checks.runs import Run
+from opparity._checks.severity import Retry
 from opparity._checks.subject import Subject
-from opparity._checks.trial import Trial
+from opparity._checks.trial import Reference, Trial, live_evidence
 from opparity._core.errors import summary
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
+from opparity._judge.evidence import Evidence
 from opparity._reference.oracles import engines_off
 from opparity._targets.base import Died, Refused, Target, Unsupported
-from opparity._targets.eager import Eager
+from opparity._targets.eager import is_eager, is_plain_eager
 
 Phase = Literal["reference", "compile", "subject", "judge", "fatal"]
 Watch = Callable[[Phase, Sequence[int]], None]
@@ -41,6 +44,8 @@ Watch = Callable[[Phase, Sequence[int]], None]
 """
 _GRAPHS_KEPT = 8
 _TRIES = 3
+_RERUNS = {Check.RNG, Check.REPEAT}
+"""The checks that run the subject again on the values of its graph."""
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
@@ -59,29 +64,55 @@ class Pending:
         return self.subject.function, op and op.through, case.signature, tuple(t.values for t in case.state.values())
 
 
+@dataclass
+class Refusal:
+    """An invalid call that the reference has rejected, as the subject must."""
+
+    case: Case
+    error: BaseException
+
+
+class References:
+    """Where a runner gets what the reference makes of each case. These run it; a replay's read it from goldens."""
+
+    live = True
+
+    def run(self, subject: Subject, case: Case, device: str) -> Reference:
+        """Raises `Rejected`."""
+        return run_reference(subject, case, device)
+
+    def as_compared(self, run: Run) -> Run:
+        return run
+
+    def evidence(self, trial: Trial) -> Evidence:
+        return live_evidence(trial)
+
+
 class Runner:
-    def __init__(self, target: Target, settings: Settings) -> None:
-        self._target, self._settings = target, settings
+    def __init__(self, target: Target, settings: Settings, references: References | None = None) -> None:
+        self._target, self._settings, self._references = target, settings, references or References()
         self._grants, self.notes = grants(settings.precision, settings.device)
+        self._own_notes: list[str] = []
         self._graphs: OrderedDict[tuple[Any, ...], Graph] = OrderedDict()
         self._watch: Watch = lambda phase, positions: None
 
     def is_plain_eager(self, subject: Subject) -> bool:
-        return type(self._target) is Eager and subject.own_reference and self._settings.device == "cpu"
+        return is_plain_eager(self._target) and subject.own_reference and self._references.live
 
     def evaluate(
         self, subject: Subject, cases: Sequence[Case], checks: frozenset[Check], watch: Watch | None = None
     ) -> list[Outcome]:
-        self._watch = watch or self._watch
         outcomes: dict[int, Outcome] = {}
         groups: dict[tuple[Any, ...], list[Pending]] = defaultdict(list)
-        with self._surroundings():
+        with self._surroundings(subject, watch):
             last = [_or_error(functools.partial(_is_fatal, subject, case)) is True for case in cases]
             for position, case in sorted(enumerate(cases), key=lambda pair: last[pair[0]]):
-                started = _or_error(functools.partial(self._start, subject, case, position, checks))
-                if isinstance(started, Outcome):
+                started = _or_error(functools.partial(self._start, subject, case, position))
+                if isinstance(started, Refusal):
+                    outcomes[position] = _or_error(functools.partial(self._refuses_too, subject, started, position))
+                elif isinstance(started, Outcome):
                     outcomes[position] = started
-                elif type(self._target) is Eager:
+                elif is_eager(self._target):
                     outcomes |= self._run_batch([[started]], checks)
                 else:
                     groups[started.graph_key].append(started)
@@ -89,8 +120,24 @@ class Runner:
                 outcomes |= self._run_batch(batch, checks)
         return [outcomes[position] for position in range(len(cases))]
 
+    def on_references(
+        self, subject: Subject, cases: Sequence[Case], use: Callable[[Pending | Refusal], Outcome], watch: Watch | None
+    ) -> list[Outcome]:
+        """Runs the reference alone on each case, and hands what it made of it to `use`."""
+
+        def one(position: int, case: Case) -> Outcome:
+            started = self._start(subject, case, position, judging=False)
+            return started if isinstance(started, Outcome) else use(started)
+
+        with self._surroundings(subject, watch):
+            return [_or_error(functools.partial(one, *numbered)) for numbered in enumerate(cases)]
+
     @contextlib.contextmanager
-    def _surroundings(self) -> Iterator[None]:
+    def _surroundings(self, subject: Subject, watch: Watch | None) -> Iterator[None]:
+        self._watch = watch or self._watch
+        with subject.ambient():
+            self._grants, notes = grants(self._settings.precision, self._settings.device)
+        self._own_notes = [note for note in notes if note not in self.notes]
         engines = contextlib.nullcontext() if self._settings.engines else engines_off()
         with (
             torch.inference_mode(False),
@@ -103,17 +150,21 @@ class Runner:
         ):
             yield
 
-    def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | Pending:
+    def _start(self, subject: Subject, case: Case, position: int, judging: bool = True) -> Outcome | Pending | Refusal:
+        """Without `judging`, the reference is not on trial even where it is the subject."""
         if reason := out_of_scope(subject, case):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
-        fatal, plain = _is_fatal(subject, case), self.is_plain_eager(subject)
+        fatal, plain = _is_fatal(subject, case), judging and self.is_plain_eager(subject)
         if fatal and not (plain and self._target.timeout is not None):
             return Outcome(None, reason="it would crash the reference")
         self._watch("fatal" if fatal else "subject" if plain else "reference", [position])
         try:
-            reference = run_reference(subject, case, self._settings.device)
+            reference = self._references.run(subject, case, self._settings.device)
         except Rejected as rejected:
-            return self._rejected(subject, case, position, rejected.__cause__ or rejected)
+            error = rejected.__cause__ or rejected
+            if case.invalid is None or not errors.is_refusal(case, error):
+                return Outcome(None, reason=f"the reference raises {summary(error)}")
+            return Refusal(case, error)
         if case.invalid is not None:
             return Outcome(None, reason="the reference accepts it")
         if _writes_to_overlap(reference):
@@ -121,12 +172,11 @@ class Runner:
         if reference.case is not case and (reason := out_of_scope(subject, reference.case)):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
         if case.backward is not None and subject.user_reference and not reference.differentiable:
-            return self._start(subject.against_itself(), case, position, checks)
+            return self._start(subject.against_itself(), case, position, judging)
         return Pending(position, case, subject, reference)
 
-    def _rejected(self, subject: Subject, case: Case, position: int, rejection: BaseException) -> Outcome:
-        if case.invalid is None or not errors.is_refusal(case, rejection):
-            return Outcome(None, reason=f"the reference raises {summary(rejection)}")
+    def _refuses_too(self, subject: Subject, refusal: Refusal, position: int) -> Outcome:
+        case, rejection = refusal.case, refusal.error
         if self._target.timeout is None and errors.may_break_device(subject, case, self._settings.device):
             return Outcome(None, reason="rejecting it may leave the device unusable, so it needs a worker")
         self._watch("compile", [position])
@@ -135,8 +185,10 @@ class Runner:
             Graph(self._target, [(subject, case, material)]).run([material], [{}], case.seed)
         except Exception as error:
             other = not isinstance(error, type(rejection) | Unsupported)
-            notes = ("some invalid calls raise another type of exception than in the reference",) * other
-            return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes)
+            notes = ("some invalid calls raise another type of exception than in the reference",) if other else ()
+            # A subject that declines every call rejects the invalid ones too, which vouches for nothing else.
+            empty = Check.ERRORS not in (self._settings.checks or ())
+            return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes, empty=empty)
         return failed(errors.accepted(case, rejection), case)
 
     def _batches(self, groups: list[list[Pending]]) -> Iterator[list[list[Pending]]]:
@@ -178,7 +230,8 @@ class Runner:
                 errors_met += 1
                 hopeless = errors_met > turn and (graph is None or _whatever_the_values(error, errors_met))
                 affected = left[0] if hopeless else members
-                outcomes |= {member.position: self._raised(member, error, checks) for member in affected}
+                retry = None if hopeless else self._retry(graph, members, 0, checks)
+                outcomes |= {m.position: self._raised(m, error, checks, retry) for m in affected}
                 outcomes |= self._bare_passes(
                     [m for m in affected if outcomes[m.position].status is Status.FAIL], checks
                 )
@@ -199,7 +252,7 @@ class Runner:
         for member in raising:
             if (op := member.subject.op) is not None and op.through is not None:
                 bare = replace(member.subject, op=replace(op, through=None))
-                started = _or_error(functools.partial(self._start, bare, member.asked, member.position, checks))
+                started = _or_error(functools.partial(self._start, bare, member.asked, member.position))
                 if isinstance(started, Pending) and _returns_tensors(started.reference):
                     group.append(started)
         outcomes = self._run_batch([group], checks) if group else {}
@@ -207,7 +260,7 @@ class Runner:
 
     def _graph(self, members: Sequence[Pending]) -> Graph:
         """Single graphs are kept for a while, since shrinking tries many values on one signature."""
-        key = members[0].graph_key if len(members) == 1 and type(self._target) is not Eager else None
+        key = members[0].graph_key if len(members) == 1 and not is_eager(self._target) else None
         if key is not None and key in self._graphs:
             return self._graphs[key]
         graph = Graph(self._target, [(m.subject, m.reference.case, m.reference.material) for m in members])
@@ -229,23 +282,62 @@ class Runner:
         cotangents = [reference.cotangents.fresh(self._target.device) for reference in references]
         return graph.run(materials, cotangents, references[0].case.seed if seed is None else seed)
 
-    def _assess(
-        self, graph: Graph | None, members: Sequence[Pending], index: int, run: Run, checks: frozenset[Check]
-    ) -> Outcome:
-        member = members[index]
-
+    def _again(
+        self, graph: Graph | None, members: Sequence[Pending], index: int
+    ) -> Callable[[int, InputBuffers | None], Run]:
         def again(seed: int, material: InputBuffers | None) -> Run:
             nonlocal graph
             self._watch("subject", [other.position for other in members])
             graph = graph or self._graph(members)
             return self._run_graph(graph, members, seed, {index: material} if material else None)[index]
 
-        plain = self.is_plain_eager(member.subject)
-        trial = Trial(member.subject, member.reference, run, again, self._target, self._settings, self._grants, plain)
-        company = tuple(other.reference.case for other in members if other is not member)
-        return assess(trial, member.asked, checks, company)
+        return again
 
-    def _raised(self, member: Pending, error: Exception, checks: frozenset[Check]) -> Outcome:
+    def _trial(self, graph: Graph | None, members: Sequence[Pending], index: int, run: Run) -> Trial:
+        member, again = members[index], self._again(graph, members, index)
+        setting = self._target, self._settings, self._grants, self.is_plain_eager(member.subject)
+        return Trial(
+            member.subject,
+            member.reference,
+            self._references.as_compared(run),
+            again,
+            *setting,
+            self._references.evidence,
+        )
+
+    def _assess(
+        self, graph: Graph | None, members: Sequence[Pending], index: int, run: Run, checks: frozenset[Check]
+    ) -> Outcome:
+        company = tuple(other.reference.case for other in members if other is not members[index])
+        trial, retry = self._trial(graph, members, index, run), self._retry(graph, members, index, checks)
+        outcome = assess(trial, members[index].asked, checks, company, retry)
+        return replace(outcome, notes=(*self._own_notes, *outcome.notes)) if self._own_notes else outcome
+
+    def _retry(
+        self, graph: Graph | None, members: Sequence[Pending], index: int, checks: frozenset[Check]
+    ) -> Retry | None:
+        """Judges other values in the same graph. A replay on plain eager has no reference for them but the subject."""
+        member = members[index]
+        plain = is_plain_eager(self._target) and member.subject.own_reference
+
+        def retry(case: Case) -> Mismatch | None:
+            self._watch("subject" if plain else "reference", [member.position])
+            try:
+                reference = LiveReference(member.subject, case, member.reference.convention)
+            except Exception:
+                return None
+            try:
+                run = reference.eager if plain else self._again(graph, members, index)(case.seed, reference.material)
+            except Exception as error:
+                return errors.raised(case, error, checks)
+            self._watch("judge", [member.position])
+            return first_mismatch(
+                self._trial(graph, members, index, run).on_other_values(reference, run), checks - _RERUNS
+            )
+
+        return None if plain and not self._references.live else retry
+
+    def _raised(self, member: Pending, error: Exception, checks: frozenset[Check], retry: Retry | None) -> Outcome:
         case = member.reference.case
         if isinstance(death := errors.cause_of(error), Died):
             status = Status.TIMEOUT if death.timed_out else Status.CRASH
@@ -255,9 +347,9 @@ class Runner:
             reason = "it uses tensors that are not its inputs and are on another device; pass them in, or use a module"
         if reason is not None:
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
-        if doubt := errors.doubt_about(error, member.reference):
+        if doubt := errors.doubt_about(error, member.reference):  # type: ignore[arg-type]
             return Outcome(Status.INCONCLUSIVE, digest(case), reason=doubt)
-        return failed(errors.raised(case, error, checks), member.asked, member.reference)
+        return failed(errors.raised(case, error, checks), member.asked, member.reference, retry=retry)
 
 
 def _is_fatal(subject: Subject, case: Case) -> bool:

@@ -1,9 +1,10 @@
 """One case after both sides have run: what every check reads, and where it records its verdict."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Protocol
 
 import torch
 
@@ -11,20 +12,46 @@ from opparity._aten.precision import AllowedPrecision, inexact, unit
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, identical
+from opparity._checks import finite_differences
 from opparity._checks.assertions import value_mismatch
 from opparity._checks.outcome import Mismatch
-from opparity._checks.reference import Reference
-from opparity._checks.runs import Run
+from opparity._checks.reference import CallConvention
+from opparity._checks.reference import Reference as LiveReference
+from opparity._checks.runs import Cotangents, Run
 from opparity._checks.subject import Subject
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check
-from opparity._judge.comparison import Deviation
-from opparity._judge.judge import SWAMPED, Judge
+from opparity._judge.evidence import Evidence, Slope
+from opparity._judge.judge import Verdict, judge
+from opparity._judge.rules import RULES
+from opparity._reference.live import LiveEvidence
 from opparity._targets.base import Target
 
 _OTHER_DRAWS = "the subject draws other random numbers than the reference"
-_EAGER_BY_LUCK = "eager is wrong at the same element when it is run again, so the subject may only share its fault"
-_EAGER_RERUNS = 4
+_SWAMPED = "rounding error is as large as the result"
+
+
+class Reference(Protocol):
+    """What the reference made of one case, whether it has just run or a golden holds it."""
+
+    case: Case
+    convention: CallConvention
+    material: InputBuffers
+    """The subject's inputs."""
+    cotangents: Cotangents
+
+    @property
+    def eager(self) -> Run: ...
+
+    @property
+    def values(self) -> dict[str, torch.Tensor]:
+        """The reference's own inputs, which differ from the subject's in a module's state."""
+
+    @property
+    def differentiable(self) -> bool: ...
+
+    @property
+    def random(self) -> bool: ...
 
 
 @dataclass
@@ -39,12 +66,16 @@ class Trial:
     grants: AllowedPrecision
     plain_eager: bool
     """The subject is eager itself, so agreeing with eager proves nothing."""
-    judged: set[Check] = field(default_factory=set)
-    doubts: dict[Check, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    resolution: tuple[str, float] | None = None
-    live_reference: ClassVar[bool] = True
-    """The reference can be run on other values, which a stored one cannot."""
+    evidence_of: Callable[["Trial"], Evidence]
+    judged: set[Check] = field(default_factory=set, init=False)
+    doubts: dict[Check, str] = field(default_factory=dict, init=False)
+    """Why a check has no verdict."""
+    difference: Mismatch | None = field(default=None, init=False)
+    """The first in a result that PyTorch leaves open."""
+    notes: list[str] = field(default_factory=list, init=False)
+    resolution: tuple[str, float] | None = field(default=None, init=False)
+    elements: int = field(default=0, init=False)
+    """How many have been compared."""
 
     @property
     def case(self) -> Case:
@@ -58,71 +89,69 @@ class Trial:
     def random(self) -> bool:
         return self.reference.random
 
+    @property
+    def live(self) -> LiveReference:
+        """For the checks that call the reference again, which a replay leaves out."""
+        assert isinstance(self.reference, LiveReference)
+        return self.reference
+
     @cached_property
-    def judge(self) -> Judge:
-        eager = None if self.plain_eager else self.eager.seen
-        grants = replace(self.grants, everywhere=max(self.grants.everywhere, self._working_unit))
-        owner = self.eager.call.owner if grants.rnn > grants.matmul else None
-        if owner is not None and any(isinstance(part, torch.nn.RNNBase) for part in owner.modules()):
-            # The tape sees a recurrent layer only as its matrix products.
-            grants = replace(grants, matmul=grants.rnn)
-        return Judge(self.reference.experiment, eager, self.reference.values, self.settings, grants, self.case.seed)
+    def evidence(self) -> Evidence:
+        return self.evidence_of(self)
+
+    def on_other_values(self, reference: LiveReference, got: Run) -> "Trial":
+        return replace(self, reference=reference, got=got, evidence_of=live_evidence)
+
+    def verdict(self, slot: Slot, value: torch.Tensor, opinion: torch.Tensor | None = None) -> Verdict:
+        """The judge's verdict on one value, which is not recorded."""
+        eager = None if self.plain_eager else as_tensor(self.eager.seen.get(slot))
+        measure = self.case.measure and slot.kind == "output" and opinion is None
+        if eager is not None and not measure and identical(value, eager):
+            # How most cases end, without the cost of any evidence.
+            return Verdict(judged=value.numel())
+        return judge(slot, value, eager, self.evidence, self.settings, measure, opinion)
 
     def compare(self, check: Check, values: Observation) -> Mismatch | None:
         """Judge the subject's values, whose shapes and dtypes are right, and record the verdict under `check`."""
-        doubts, judged = [], False
+        doubts, judged, unjudged = [], 0, Counter[str]()
         for slot, value in values.items():
             tensor = as_tensor(value)
             assert tensor is not None
-            if self._equals_eager(slot, tensor):
-                judged |= tensor.numel() > 0
-                continue
-            if self._draws_differ and not _roughly_equal(tensor, as_tensor(self.eager.seen.get(slot))):
+            self.elements += tensor.numel()
+            other_draws = self._draws_differ
+            if other_draws and not _roughly_equal(tensor, as_tensor(self.eager.seen.get(slot))):
                 doubts.append(_OTHER_DRAWS)
                 continue
-            verdict = self.judge.compare(slot, tensor, self.case.measure and slot.kind == "output")
-            if verdict.deviation is not None and self._draws_differ:
-                doubts.append(_OTHER_DRAWS)
-            elif verdict.deviation is not None and self._eager_was_lucky(slot, verdict.deviation):
-                doubts.append(_EAGER_BY_LUCK)
-            elif verdict.deviation is not None:
+            verdict = self.verdict(slot, tensor)
+            if verdict.deviation and not other_draws:
                 return value_mismatch(check, slot, verdict.deviation)
-            elif verdict.doubt:
-                doubts.append(verdict.doubt)
-            else:
-                judged |= tensor.numel() > 0
-            self.notes += [verdict.note] if verdict.note else []
-            if verdict.resolution is not None and self.case.measure and slot.kind == "output":
-                self.resolution = self.resolution or (dtype_name(self._nominal(slot, tensor)), verdict.resolution)
-        # A value that is pure noise, such as the gradient of a bias before a norm, does not void its neighbours.
-        doubts = [doubt for doubt in doubts if doubt != SWAMPED or not judged]
+            if verdict.deviation or verdict.doubt:
+                doubts.append(RULES[verdict.doubt].text if verdict.doubt else _OTHER_DRAWS)
+            reason = RULES[verdict.difference[0]].text if verdict.difference else _SWAMPED
+            judged += verdict.judged
+            unjudged[reason] += verdict.unjudged
+            self._record(check, slot, tensor, verdict, reason)
+        # A value that is pure noise, such as the gradient of a bias before a norm, does not void larger neighbours.
+        if unjudged.total() > judged:
+            doubts.append(unjudged.most_common(1)[0][0])
         if doubts:
             self.doubts[check] = doubts[0]
         else:
             self.judged.add(check)
         return None
 
-    def _equals_eager(self, slot: Slot, tensor: torch.Tensor) -> bool:
-        """How most cases end, without the cost of a judge."""
-        eager = None if self.plain_eager or self.case.measure else as_tensor(self.eager.seen.get(slot))
-        return eager is not None and identical(tensor, eager)
-
-    def _eager_was_lucky(self, slot: Slot, deviation: Deviation) -> bool:
-        """A kernel of PyTorch's that reads stale memory can be right in the one run that the subject is held to."""
-        first = as_tensor(self.eager.seen.get(slot))
-        if first is None or self.plain_eager or not (self.live_reference and self.subject.torch_reference):
-            return False
-        # All are kept, so that each run is handed other memory.
-        reruns = [as_tensor(self.reference.run(self.case.seed).seen.get(slot)) for _ in range(_EAGER_RERUNS)]
-        elements = (value[deviation.index] for value in reruns if value is not None and value.shape == first.shape)
-        return any(
-            not identical(element, first[deviation.index])
-            and not abs(element.item() - deviation.expected) <= deviation.allowed
-            for element in elements
-        )
-
-    def _nominal(self, slot: Slot, tensor: torch.Tensor) -> torch.dtype | None:
-        return tensor.dtype if isinstance(self.got.seen[slot], torch.Tensor) else self.case.dtype
+    def _record(self, check: Check, slot: Slot, tensor: torch.Tensor, verdict: Verdict, reason: str) -> None:
+        if verdict.note:
+            self.notes.append(verdict.note)
+        if verdict.unjudged > verdict.judged and slot.kind == "output" and self.case.given and not verdict.doubt:
+            self.notes.append(f"most of {slot} was not judged: {reason}")
+        if verdict.difference and not (self.difference or self.plain_eager):
+            rule, deviation = verdict.difference
+            found = value_mismatch(check, slot, deviation)
+            self.difference = replace(found, symptom=f"open: {rule}", message=f"{found.message}; {reason}")
+        if verdict.resolution is not None and self.case.measure and slot.kind == "output":
+            nominal = tensor.dtype if isinstance(self.got.seen[slot], torch.Tensor) else self.case.dtype
+            self.resolution = self.resolution or (dtype_name(nominal), verdict.resolution)
 
     @property
     def _draws_differ(self) -> bool:
@@ -132,14 +161,31 @@ class Trial:
         same_count = self.got.rng_after is not None and torch.equal(self.got.rng_after, self.eager.rng_after)  # type: ignore[arg-type]
         return not (comparable and same_count and all(t.layout == "contiguous" for t in self.case.tensors.values()))
 
-    @property
-    def _working_unit(self) -> float:
-        """A user's reference may widen its inputs, and the subject need not follow it there."""
-        if not self.subject.user_reference and self.reference.convention.convert is None:
-            return 0
-        inputs = _coarsest(tensor.dtype for tensor in self.case.tensors.values())
-        outputs = _coarsest(v.dtype for v in self.got.of_kind("output").values() if isinstance(v, torch.Tensor))
-        return min(inputs, outputs) if inputs and outputs else inputs or outputs
+
+def live_evidence(trial: Trial) -> LiveEvidence:
+    return evidence_from(trial.subject, trial.live, trial.grants, trial.got, trial.plain_eager)
+
+
+def evidence_from(
+    subject: Subject, reference: LiveReference, grants: AllowedPrecision, got: Run, on_trial: bool
+) -> LiveEvidence:
+    """`got` is the subject's run, whose dtypes say how far it may round. `on_trial` says that it is eager's own."""
+    if subject.user_reference or reference.convention.convert is not None:
+        # Such a reference may widen its inputs, and the subject need not follow it there.
+        inputs = _coarsest(tensor.dtype for tensor in reference.case.tensors.values())
+        outputs = _coarsest(v.dtype for v in got.of_kind("output").values() if isinstance(v, torch.Tensor))
+        grants = replace(grants, working=min(inputs, outputs) if inputs and outputs else inputs or outputs)
+    owner = reference.eager.call.owner if grants.rnn > grants.matmul else None
+    if owner is not None and any(isinstance(part, torch.nn.RNNBase) for part in owner.modules()):
+        # The tape sees a recurrent layer only as its matrix products.
+        grants = replace(grants, matmul=grants.rnn)
+
+    def slope(slot: Slot) -> Slope | None:
+        return finite_differences.disagreement(subject, reference, evidence.oracle, slot)
+
+    parts = reference.experiment, reference.eager.seen, reference.values, grants, reference.case.seed
+    evidence = LiveEvidence(*parts, on_trial, slope if subject.torch_reference else None)
+    return evidence
 
 
 def _roughly_equal(got: torch.Tensor, eager: torch.Tensor | None) -> bool:

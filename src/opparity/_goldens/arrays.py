@@ -33,7 +33,9 @@ class Writer:
         return Array(data=key, dtype=dtype_name(spec.dtype), shape=spec.shape)
 
     def add_bound(self, bound: torch.Tensor) -> str:
-        """Rounded up to bfloat16, which widens it by under 1%, unless that cannot hold it."""
+        """Rounded up to bfloat16, which widens it by under 1%, unless that cannot hold it. Zeros get the empty key."""
+        if not bound.any():
+            return ""
         narrow = (bound * (1 + 2**-7)).bfloat16()
         fits = ((narrow >= bound) & (narrow <= bound * 1.02)) | bound.isnan()
         return self.add(narrow if fits.all() else bound.double()).data
@@ -75,8 +77,9 @@ class Reader:
         return Tensor(array.shape, dtype, data)
 
     def bound(self, key: str, shape: tuple[int, ...]) -> Tensor:
-        narrow = len(self._bytes(key)) == 2 * math.prod(shape)
-        return self.spec(Array(data=key, dtype="bfloat16" if narrow else "float64", shape=shape))
+        """A bound, or an excuse's bits. The width of its elements tells the dtype."""
+        dtype = {1: "uint8", 2: "bfloat16"}.get(len(self._bytes(key)) // max(math.prod(shape), 1), "float64")
+        return self.spec(Array(data=key, dtype=dtype, shape=shape))
 
     def geometry(self, spec: Tensor, strides: Sequence[int], offset: int, extent: int | None) -> layouts.Geometry:
         if len(strides) != spec.ndim:

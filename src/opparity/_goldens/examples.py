@@ -11,14 +11,15 @@ from opparity._cases.case import Case, Tensor
 from opparity._cases.observation import Slot
 from opparity._goldens import calls, schema
 from opparity._goldens.arrays import Reader
+from opparity._judge.evidence import Slope
 
 
 @dataclass(frozen=True)
 class Bounds:
     oracle: Tensor
-    envelope: dict[str, Tensor]
-    diverged: bool
-    unrecorded: Tensor | None
+    tensors: dict[str, Tensor]
+    """Those of its envelope and its excuses, by key."""
+    slope: Slope | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Value:
 class Example:
     case: Case
     stored: schema.Example
+    version: int
     size: int
     """The bytes of its tensors."""
     values: dict[Slot, Value] = field(default_factory=dict)
@@ -63,7 +65,7 @@ def _load(stored: schema.Example, golden: schema.Golden, reader: Reader) -> Exam
         raise ValueError(f"the call has no tensor {min(stray)}")
     storages = {name: reader.spec(array) for name, array in stored.storages.items()}
     generator = (reader.spec(stored.random.before), reader.spec(stored.random.after)) if stored.random else None
-    return Example(case, stored, reader.size, values, cotangents, storages, own or None, generator)
+    return Example(case, stored, golden.version, reader.size, values, cotangents, storages, own or None, generator)
 
 
 def _value(stored: schema.Value, reader: Reader) -> Value:
@@ -81,10 +83,13 @@ def _value(stored: schema.Value, reader: Reader) -> Value:
 
 
 def _bounds(stored: schema.Bounds, reader: Reader) -> Bounds:
-    oracle, key = reader.spec(stored.oracle), stored.unrecorded
-    envelope: dict[str, Tensor] = {name: reader.bound(key, oracle.shape) for name, key in stored.envelope.items()}
-    plain = None if key is None else reader.spec(schema.Array(data=key, dtype=stored.oracle.dtype, shape=oracle.shape))
-    return Bounds(oracle, envelope, stored.diverged, plain)
+    oracle, slope = reader.spec(stored.oracle), None
+    keys = [*stored.envelope.values(), *(key for e in stored.excuses for key in (e.below, e.above, e.non_finite))]
+    if found := stored.slope:
+        if len(found.position) != oracle.ndim or any(i >= n for i, n in zip(found.position, oracle.shape, strict=True)):
+            raise ValueError("a slope lies outside its gradient")
+        slope = Slope(found.position, complex(found.gradient), complex(found.slope), found.uncertainty)
+    return Bounds(oracle, {key: reader.bound(key, oracle.shape) for key in keys if key}, slope)
 
 
 def _slot(stored: schema.Value | schema.Cotangent, names: set[str]) -> Slot:

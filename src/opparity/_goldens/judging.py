@@ -1,26 +1,24 @@
-"""Judges a subject against stored cases."""
+"""Judges a subject against stored cases, with the runner and the checks of a live run."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
 
-import torch
-
+from opparity._aten.precision import AllowedPrecision
 from opparity._cases.case import Case
 from opparity._cases.observation import as_tensor
-from opparity._checks.assess import assess, digest
 from opparity._checks.outcome import Outcome
-from opparity._checks.reference import Reference
-from opparity._checks.runner import Pending, Runner, Watch, out_of_scope
+from opparity._checks.reference import Rejected, run_reference
+from opparity._checks.runner import References, Runner, Watch
 from opparity._checks.runs import Run
 from opparity._checks.subject import Subject
-from opparity._core.settings import Settings
-from opparity._core.vocabulary import Check, Status
+from opparity._checks.trial import Trial, evidence_from
+from opparity._core.vocabulary import Check
 from opparity._goldens.examples import Example
-from opparity._goldens.load import StoredReference, StoredTrial
+from opparity._goldens.load import StoredReference
+from opparity._goldens.stored_evidence import StoredEvidence
+from opparity._judge.evidence import Evidence
 from opparity._pipeline.context import RunContext
-from opparity._targets.base import Target
 
 CHECKS = frozenset({Check.FORWARD, Check.LAYOUT, Check.GRADIENT, Check.MUTATION, Check.ERRORS})
 """The others call the reference again and again."""
@@ -35,43 +33,42 @@ def evaluate(
     watch: Watch | None,
 ) -> list[Outcome]:
     """Each case is its example's, perhaps in other layouts or without its backward pass."""
-    return Replayer(context.target, context.settings, pairs).evaluate(
-        subject, [case for case, _ in pairs], checks, watch
-    )
+    if subject.op is None and not subject.user_reference and any(each.stored.user_reference for _, each in pairs):
+        # The file had a reference of its own then, whose views and copies the subject need not match.
+        subject = replace(subject, reference=functools.partial(subject.function))
+    runner = Runner(context.target, context.settings, _StoredReferences(pairs))
+    return runner.evaluate(subject, [case for case, _ in pairs], checks & CHECKS, watch)
 
 
-class Replayer(Runner):
-    """A runner whose references come from storage."""
+class _StoredReferences(References):
+    live = False
 
-    def __init__(self, target: Target, settings: Settings, examples: Sequence[tuple[Case, Example]]) -> None:
-        super().__init__(target, settings)
-        self._examples = {id(case): example for case, example in examples}
+    def __init__(self, pairs: Sequence[tuple[Case, Example]]) -> None:
+        self._examples = {id(case): example for case, example in pairs}
 
-    def is_plain_eager(self, subject: Subject) -> bool:
-        """Never, since the eager that is the reference is the recorded one."""
-        return False
-
-    def _start(self, subject: Subject, case: Case, position: int, checks: frozenset[Check]) -> Outcome | Pending:
+    def run(self, subject: Subject, case: Case, device: str) -> StoredReference:
         example = self._examples[id(case)]
-        if reason := out_of_scope(subject, case):
-            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
         if (error := example.stored.error) is not None:
             kind = next((kind for kind in _ERRORS if kind.__name__ == error.type), RuntimeError)
-            return self._rejected(subject, case, position, kind(error.message))
-        if subject.op is None and subject.user_reference != example.stored.user_reference:
-            reference = functools.partial(subject.function) if example.stored.user_reference else subject.function
-            subject = replace(subject, reference=reference)
-        return Pending(position, case, subject, cast(Reference, StoredReference(example, case)))
+            raise Rejected from kind(error.message)
+        return StoredReference(subject, example, case)
 
-    def _assess(
-        self, graph: Any, members: Sequence[Pending], index: int, run: Run, checks: frozenset[Check]
-    ) -> Outcome:
-        member = members[index]
-        # A quantised result is stored as the numbers that it stands for.
+    def as_compared(self, run: Run) -> Run:
+        """A quantised result is stored as the numbers that it stands for."""
         run.seen |= {
-            slot: as_tensor(v) for slot, v in run.seen.items() if isinstance(v, torch.Tensor) and v.is_quantized
+            slot: as_tensor(value) for slot, value in run.seen.items() if getattr(value, "is_quantized", False)
         }
-        setting = (self._target, self._settings, self._grants)
-        trial = StoredTrial(member.subject, member.reference, run, cast(Any, None), *setting, plain_eager=False)
-        company = tuple(other.reference.case for other in members if other is not member)
-        return assess(trial, member.asked, checks & CHECKS, company)
+        return run
+
+    def evidence(self, trial: Trial) -> Evidence:
+        @functools.cache
+        def widened() -> Evidence | None:
+            try:
+                reference = run_reference(trial.subject, trial.case, trial.settings.device)
+            except Rejected:
+                return None
+            reference.cotangents = trial.reference.cotangents
+            return evidence_from(trial.subject, reference, trial.grants, trial.got, on_trial=False)
+
+        granted = trial.grants != AllowedPrecision()
+        return StoredEvidence(self._examples[id(trial.case)], trial.reference.values, widened if granted else None)

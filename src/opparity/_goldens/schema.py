@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-FORMAT, VERSION = "opparity golden", 2
+FORMAT, VERSION = "opparity golden", 3
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=64)]
@@ -75,15 +75,38 @@ class Call(Arguments, frozen=True, kw_only=True):
     measure: bool = False
 
 
+class Excuse(_Record, frozen=True):
+    """What else a value's elements may be. A tensor that is left out is zero."""
+
+    rule: Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,60}\Z")]
+    below: Key = ""
+    above: Key = ""
+    non_finite: Key = ""
+    keeps_total: bool = False
+
+
+class Slope(_Record, frozen=True):
+    """Where the recorded gradient is not the slope. The numbers are the texts of complex ones."""
+
+    position: Sizes
+    gradient: Text
+    slope: Text
+    uncertainty: float
+
+
 class Bounds(_Record, frozen=True):
-    """What a value is judged by. All have its shape."""
+    """What a value is judged by. All tensors have its shape, and the bounds are in bfloat16 or float64."""
 
     oracle: Array
     envelope: dict[Estimate, Key] = {}
-    """In bfloat16 or float64. One that is left out is zero."""
+    """One that is left out is zero."""
+    # From version 3.
+    facts: tuple[Literal["accumulates", "normalises", "poles", "transforms", "reads_numbers"], ...] = ()
+    excuses: tuple[Excuse, ...] = ()
+    slope: Slope | None = None
+    # Up to version 2.
     diverged: bool = False
     unrecorded: Key | None = None
-    """A plain float64 run's value, where that is not the oracle's."""
 
 
 class Value(_Record, frozen=True):
@@ -108,7 +131,7 @@ class Cotangent(_Record, frozen=True):
 
 
 class Doubts(_Record, frozen=True):
-    """What the judge found out about the computation as a whole."""
+    """What the judge found out about the computation as a whole. From version 3, only `weakness` is written."""
 
     doubt: Text | None = None
     weakness: Text | None = None
@@ -123,10 +146,6 @@ class Doubts(_Record, frozen=True):
     only_selects: bool = False
     dividend_rounding: float = 0
     transforms: bool = False
-
-    @property
-    def version(self) -> int:
-        return 2 if self.window_ties or self.dividend_rounding or self.transforms else 1
 
 
 class Rejection(_Record, frozen=True):
@@ -176,10 +195,6 @@ class Golden(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 def sealed(golden: Golden) -> bytes:
     """With a case on each line, so that a diff can be read."""
     data = json.loads(json.dumps(msgspec.to_builtins(golden)))
-    if not golden.revision and all(case.doubts.version == 1 for case in golden.cases):
-        # A machine with an older opparity can then replay it.
-        del data["revision"]
-        data["version"] = 1
     checksum, cases = _checksum(data), data.pop("cases")
     fields = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in (data | {"sha256": checksum}).items()]
     rows = ",\n".join(f"  {json.dumps(case, separators=(',', ':'), allow_nan=False)}" for case in cases)

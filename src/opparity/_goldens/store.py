@@ -1,4 +1,4 @@
-"""From a run of the reference, and the judge's view of it, to a stored case."""
+"""From a run of the reference, and the evidence about it, to a stored case."""
 
 import builtins
 from typing import Any
@@ -11,11 +11,13 @@ from opparity._cases.case import Case
 from opparity._cases.given import is_dense
 from opparity._cases.observation import Slot, as_tensor, identical, is_numpy
 from opparity._checks.reference import Reference
-from opparity._checks.trial import Trial
 from opparity._core.errors import summary
 from opparity._goldens import calls, schema
 from opparity._goldens.arrays import Writer
-from opparity._judge.judge import Judge
+from opparity._judge.evidence import Evidence, Excuse, Tier
+
+TIERS: dict[Tier, schema.Estimate] = {"quick": "first", "with_internals": "rough", "thorough": "full"}
+"""Each tier of the envelope, with the name that it is stored under."""
 
 
 def rejection(case: Case, error: BaseException, writer: Writer) -> schema.Example:
@@ -25,85 +27,81 @@ def rejection(case: Case, error: BaseException, writer: Writer) -> schema.Exampl
     return schema.Example(call=calls.store_call(case, writer), error=schema.Rejection(type=kind, message=message))
 
 
-def example(trial: Trial, writer: Writer) -> schema.Example:
-    reference, judge = trial.reference, trial.judge
-    oracle, audit = judge.oracle, judge.oracle.audit
+def example(reference: Reference, evidence: Evidence, user_reference: bool, writer: Writer) -> schema.Example:
     storages: list[torch.UntypedStorage] = []
     own = reference.values is not reference.material.values
     return schema.Example(
         call=calls.store_call(reference.case, writer),
-        values=[_value(trial, slot, storages, writer) for slot in reference.eager.seen],
+        values=[_value(reference, evidence, slot, storages, writer) for slot in reference.eager.seen],
         cotangents=[
             schema.Cotangent(kind=slot.kind, name=slot.name, tensor=calls.store_input(spec, writer))
             for slot, spec in reference.cotangents.specs.items()
         ],
-        doubts=schema.Doubts(
-            doubt=audit.any_doubt,
-            weakness=oracle.weakness and schema.printable(oracle.weakness),
-            ties=bool(audit.ties),
-            window_ties=audit.window_ties,
-            only_selects=audit.window_ties and audit.only_selects,
-            # Only the default itself is left out of the file, and not a float that equals it.
-            dividend_rounding=audit.dividend_rounding or schema.Doubts().dividend_rounding,
-            transforms=audit.transforms,
-            poles=bool(audit.poles),
-            squares_out_of_range=bool(audit.squares_out_of_range),
-            accumulates=bool(oracle.accumulates),
-            normalises=bool(oracle.normalises),
-            depth=float(audit.depth),
-        ),
+        doubts=schema.Doubts(weakness=evidence.weakness and schema.printable(evidence.weakness)),
         random=_generator(reference, writer),
         storages=_written_storages(reference, writer),
         reference_inputs={name: writer.add(values) for name, values in reference.values.items()} if own else None,
-        user_reference=trial.subject.user_reference,
+        user_reference=user_reference,
         widened=reference.convention.convert is not None,
     )
 
 
-def _value(trial: Trial, slot: Slot, storages: list[torch.UntypedStorage], writer: Writer) -> schema.Value:
-    value = trial.eager.seen[slot]
+def _value(
+    reference: Reference, evidence: Evidence, slot: Slot, storages: list[torch.UntypedStorage], writer: Writer
+) -> schema.Value:
+    value = reference.eager.seen[slot]
     fields: dict[str, Any] = {"kind": slot.kind, "name": slot.name}
     tensor = as_tensor(value)
     if tensor is None and isinstance(value, bool | int | str | bytes | torch.dtype | None):
         return schema.Value(**fields, type="plain", plain=codec.encode(value))
     if tensor is None:
         return schema.Value(**fields, type="object", type_name=type(value).__name__)
-    holder = trial.eager.inputs.tensors[slot.name] if slot.kind == "input" else value
+    holder = reference.eager.inputs.tensors[slot.name] if slot.kind == "input" else value
     if is_dense(holder) and slot.kind in ("input", "output"):
         storages.append(storage := holder.untyped_storage())
         fields["memory"] = next(number for number, other in enumerate(storages) if other is storage)
-    if slot.kind == "input" and identical(tensor, trial.reference.values[slot.name]):
-        bounds = _bounds(trial.judge, slot, tensor, writer) if _may_round(trial, slot, tensor) else None
+    if slot.kind == "input" and identical(tensor, reference.values[slot.name]):
+        bounds = (
+            _bounds(evidence, slot, tensor, writer)
+            if _may_round(reference.case, evidence.values.get(slot), slot, tensor)
+            else None
+        )
         return schema.Value(**fields, type="unchanged", bounds=bounds)
     if slot.kind == "output" and is_dense(value) and not value.is_contiguous():
         fields["strides"] = tuple(value.stride())
     fields["type"] = "tensor" if isinstance(value, torch.Tensor) else "numpy" if is_numpy(value) else "number"
-    return schema.Value(**fields, array=writer.add(tensor), bounds=_bounds(trial.judge, slot, tensor, writer))
+    return schema.Value(**fields, array=writer.add(tensor), bounds=_bounds(evidence, slot, tensor, writer))
 
 
-def _may_round(trial: Trial, slot: Slot, tensor: torch.Tensor) -> bool:
+def _may_round(case: Case, exact: torch.Tensor | None, slot: Slot, tensor: torch.Tensor) -> bool:
     """Whether an input that came back as it was may have been written all the same."""
-    case, exact = trial.case, trial.judge.oracle.values.get(slot)
     in_place = case.form == "inplace" or case.kwargs.get("inplace") is True or case.op.endswith("_")
     written = slot.name in case.tensors and case.tensors[slot.name].domain.written
     return exact is not None and (in_place or written or not identical(exact, tensor.to(exact.dtype)))
 
 
-def _bounds(judge: Judge, slot: Slot, eager: torch.Tensor, writer: Writer) -> schema.Bounds | None:
-    exact = judge.oracle.values.get(slot)
+def _bounds(evidence: Evidence, slot: Slot, eager: torch.Tensor, writer: Writer) -> schema.Bounds | None:
+    """Everything that the judge could ask of the evidence about one value."""
+    exact = evidence.values.get(slot)
     if exact is None or exact.shape != eager.shape or not exact.numel():
         return None
-    estimates, diverged = judge.estimates(slot, eager.dtype)
-    plain = judge.oracle.unrecorded.get(slot)
-    if plain is not None and (plain.shape, plain.dtype) != (exact.shape, exact.dtype):
-        plain = None
-    differs = plain is not None and not identical(plain.to(eager.dtype), exact.to(eager.dtype))
-    envelope: dict[Any, str] = {name: writer.add_bound(bound) for name, bound in estimates.items() if bound.any()}
+    envelope = {name: writer.add_bound(evidence.spread(slot, tier)) for tier, name in TIERS.items()}
+    found = evidence.slope(slot) if slot.kind in ("gradient", "second") else None
     return schema.Bounds(
         oracle=writer.add(exact),
-        envelope=envelope,
-        diverged=diverged,
-        unrecorded=writer.add(plain).data if plain is not None and differs else None,
+        envelope={name: key for name, key in envelope.items() if key},
+        facts=tuple(name for name, holds in evidence.facts(slot)._asdict().items() if holds),  # type: ignore[misc]
+        excuses=tuple(_excuse(excuse, writer) for excuse in evidence.excuses(slot) if excuse.touched.any()),
+        slope=schema.Slope(found.position, repr(found.gradient), repr(found.slope), found.uncertainty)
+        if found
+        else None,
+    )
+
+
+def _excuse(excuse: Excuse, writer: Writer) -> schema.Excuse:
+    bits = writer.add(excuse.non_finite).data if excuse.non_finite.any() else ""
+    return schema.Excuse(
+        excuse.rule, writer.add_bound(excuse.below), writer.add_bound(excuse.above), bits, excuse.keeps_total
     )
 
 

@@ -1,1 +1,1 @@
-"""Bug or rounding: the oracle, the envelope and the verdict."""
+"""Bug or rounding: a pure function of the subject's values and the evidence. Nothing here runs a reference."""

@@ -1,19 +1,21 @@
 """One value beside what it should be: the error of each element, and the worst of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from opparity._aten.precision import accumulator, inexact, unit
-from opparity._reference.envelope import WIDTH
-from opparity._reference.noise import all_finite
+from opparity._aten.precision import accumulator, all_finite, differs, inexact, rms, unit, wide
+from opparity._judge.evidence import WIDTH, Facts
 
 LIBRARY_UNITS = 16
 """Good vector libraries are up to about 4 ulps off in one function, and many operators call two."""
 _UNDERFLOW_MARGIN = 128
 """A result this close to the smallest normal number often has a factor below it, which may be flushed to zero."""
 _EAGER_SHARE = 0.25
+"""Of eager's own error, which stands for the insides of its kernel and is added to the envelope."""
+_LIKE_ROUNDING = 16
 _SMALL = 0.01
 """An error below this share of the output's typical size is `imprecise`."""
 
@@ -50,14 +52,66 @@ class Comparison:
     slack: torch.Tensor
 
     def allowed(self, envelope: torch.Tensor) -> torch.Tensor:
-        share = _EAGER_SHARE * inexact(self.dtype)
-        return self.slack + WIDTH * (envelope + share * self.eager_error.nan_to_num(0, 0, 0))
+        """Eager's error counts only where it is like rounding. One that overflows, or is a fault, licenses nothing."""
+        own = self.slack + WIDTH * envelope
+        if self.eager is None or not inexact(self.dtype):
+            return own
+        mild = (self.eager_error <= _LIKE_ROUNDING * own) | (self.eager_error <= self.expected.abs() / 10)
+        return own + WIDTH * _EAGER_SHARE * self.eager_error.where(mild & self.eager.isfinite(), 0).nan_to_num(0, 0, 0)
 
     def eager_within(self, envelope: torch.Tensor) -> torch.Tensor:
         return self.eager_error <= self.slack + WIDTH * envelope
 
-    def eager_exceeds(self, envelope: torch.Tensor) -> bool:
-        return not self.eager_within(envelope).all()
+    def resolution(self, allowed: torch.Tensor) -> float | None:
+        """The relative error that would be caught at the median element."""
+        size = self.expected.abs() if inexact(self.dtype) else torch.zeros(allowed.shape)
+        ratios = (allowed / size)[(size > 0) & size.isfinite()]
+        return ratios.median().item() if len(ratios) else None
+
+    def swamped(self, allowed: torch.Tensor) -> torch.Tensor:
+        """The elements that needed an allowance so large that a zero would have passed too.
+
+        One that is tiny beside the whole value, as a zero of a spectrum is, has still been shown to be tiny.
+        """
+        if not inexact(self.dtype):
+            return allowed.isinf() & (self.error > 0)
+        return (allowed >= self.expected.abs().clamp(min=_SMALL * rms(self.expected).sum())) & (self.error > self.slack)
+
+    def is_small(self, scale: float = 0) -> torch.Tensor:
+        """The elements whose error is small beside themselves, the typical element or `scale`."""
+        size = self.expected.abs().nan_to_num(0, 0, 0)
+        return self.error <= _SMALL * torch.maximum(size, size.median()).clamp(min=scale)
+
+    def deviation(self, wrong: torch.Tensor, allowed: torch.Tensor, scale: float = 0) -> Deviation | None:
+        if not wrong.any():
+            return None
+        excess = (self.error / allowed.clamp(min=1e-300)).masked_fill(~wrong, -1)
+        index = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape)) if excess.ndim else ()
+        small = inexact(self.dtype) and bool(self.is_small(scale)[wrong].all())
+        eager = None if self.eager is None else self.eager[index].item()
+        got, expected = self.got[index].item(), self.expected[index].item()
+        if inexact(self.dtype) and abs(expected) > torch.finfo(self.dtype).max:
+            expected = self.expected[index].to(self.dtype).item()
+        worst = index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager
+        return Deviation(*worst, self.dtype, elements=(self.got, self.expected, self.error, allowed, wrong))
+
+
+def compared(
+    got: torch.Tensor, expected: torch.Tensor, eager: torch.Tensor | None, facts: Callable[[], Facts]
+) -> Comparison:
+    """An element that equals eager's has no error. The facts are asked for only if something is not finite."""
+    dtype = got.dtype
+    got, expected = got.to(wide(dtype)), expected.to(wide(dtype))
+    eager = None if eager is None else eager.to(wide(dtype))
+    finite = not inexact(dtype) or (all_finite(got) and (eager is None or all_finite(eager)))
+    loose = not finite and (dtype.is_complex or facts().accumulates)
+    error = distance_of(got, expected, dtype, loose)
+    if eager is None:
+        return Comparison(got, expected, None, dtype, error, torch.zeros_like(error), slack_of(expected, dtype))
+    if loose and not (dtype.is_complex or facts().normalises):
+        error = error.masked_fill(got.isnan() & expected.isinf() & (eager == expected), torch.inf)
+    errors = error.where(differs(got, eager), 0), distance_of(eager, expected, dtype, loose)
+    return Comparison(got, expected, eager, dtype, *errors, slack_of(expected, dtype))
 
 
 def slack_of(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -71,7 +125,7 @@ def slack_of(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def distance_of(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, loose: bool) -> torch.Tensor:
-    """With `loose`, one non-finite value is as good as another."""
+    """With `loose`, a NaN is as good as an infinity."""
     if not inexact(dtype):
         return (got != expected).double()
     distance = (got - expected).abs()
@@ -83,42 +137,6 @@ def distance_of(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, l
         distance = torch.where(overflowed, (largest - expected.abs()).clamp(min=0), distance)
     same = (got == expected) | (got.isnan() & expected.isnan())
     if loose:
-        same |= ~got.isfinite() & ~(expected.abs() <= largest)
+        flipped = not dtype.is_complex and got * expected < 0
+        same |= ~(got.isfinite() | (expected.abs() <= largest) | flipped)
     return distance.masked_fill(same, 0)
-
-
-def resolution_of(c: Comparison, allowed: torch.Tensor, quantile: float) -> float | None:
-    if not inexact(c.dtype):
-        return None
-    size = c.expected.abs()
-    ratios = (allowed / size)[(size > 0) & size.isfinite()]
-    return ratios.kthvalue(int(quantile * (len(ratios) - 1)) + 1).values.item() if len(ratios) else None
-
-
-def is_swamped(c: Comparison, allowed: torch.Tensor) -> bool:
-    """Whether even zeros would have passed almost everywhere."""
-    if allowed.isinf().double().mean() > 0.9:
-        return True
-    return (resolution_of(c, allowed, 0.1) or 0) >= 1
-
-
-def deviation_of(c: Comparison, wrong: torch.Tensor, allowed: torch.Tensor, scale: float = 0) -> Deviation | None:
-    """`scale` is a size beside which an error may be small, whatever the sizes of the elements."""
-    if not wrong.any():
-        return None
-    excess = (c.error / allowed.clamp(min=1e-300)).masked_fill(~wrong, -1)
-    index = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape)) if excess.ndim else ()
-    small = False
-    if inexact(c.dtype):
-        size = c.expected.abs().nan_to_num(0, 0, 0)
-        small = bool((c.error <= _SMALL * torch.maximum(size, size.median()).clamp(min=scale))[wrong].all())
-    eager = None if c.eager is None else c.eager[index].item()
-    got, expected = c.got[index].item(), c.expected[index].item()
-    if inexact(c.dtype) and not _holds(c.dtype, expected):
-        expected = c.expected[index].to(c.dtype).item()
-    worst = index, got, expected, allowed[index].item(), int(wrong.sum()), tuple(wrong.shape), small, eager, c.dtype
-    return Deviation(*worst, elements=(c.got, c.expected, c.error, allowed, wrong))
-
-
-def _holds(dtype: torch.dtype, value: complex) -> bool:
-    return not abs(value) > torch.finfo(dtype).max

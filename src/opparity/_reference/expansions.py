@@ -9,7 +9,6 @@ import torch
 from opparity import _torch_private as private
 from opparity._aten.precision import inexact
 from opparity._cases.case import substitute
-from opparity._reference.definitions import formula_of
 from opparity._reference.invoking import Arguments, invoke
 from opparity._reference.tape import Node, Recorder, Ref, Tape
 
@@ -30,7 +29,7 @@ class Expansion:
 
 
 def expansions(node: Node, arguments: Arguments, evaluate: Evaluate) -> list[Expansion]:
-    decomposition, formula = private.decomposition(node.op), formula_of(node)
+    decomposition, formula = private.decomposition(node.op), node.semantics.formula
     if node.written and (pure := private.functional_form(node.op)) not in (None, node.op):
         # In-place and out= forms round as the function does, and few have a decomposition of their own.
         arguments = private.without_outs(node.op, arguments)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from opparity._cases.observation import Slot
-from opparity._judge.comparison import Deviation
+from opparity._judge.evidence import Slope
 from opparity._reference.memory import Diverged
 from opparity._reference.oracles import Oracle
 
@@ -16,7 +16,7 @@ _AGREEMENT = 1e-4
 _MOST_PROBES = 40
 
 
-class _Slope(NamedTuple):
+class _Quotient(NamedTuple):
     value: float
     uncertainty: float
     """Large at a kink or a jump, where the two sides disagree."""
@@ -34,14 +34,14 @@ class Differences:
     ) -> None:
         self._oracle, self._name, self._cotangents = oracle, slot.name, cotangents
         self._gradient = oracle.values[slot].flatten()
-        self._shape = point.shape
+        self._shape, self._poles = point.shape, oracle.facts(slot).poles
         generator = torch.Generator().manual_seed(seed)
         size = point.flatten().to(self._gradient.dtype).abs()
         scale = size.masked_fill(size == 0, 0.01).clamp(max=1)
         signs = torch.randn(size.shape, dtype=self._gradient.dtype, generator=generator).sgn()
         self._direction = signs * scale * (1 + torch.rand(size.shape, generator=generator, dtype=torch.float64))
 
-    def deviation(self) -> Deviation | None:
+    def disagreement(self) -> Slope | None:
         pending = [(0, len(self._gradient))] if len(self._gradient) else []
         try:
             for _ in range(_MOST_PROBES):
@@ -67,8 +67,8 @@ class Differences:
         tolerance = _AGREEMENT * terms.norm().item() + min(slope.uncertainty, self._noise / _STEP)
         return abs(slope.value - terms.sum().item()) <= tolerance
 
-    def _element(self, position: int) -> Deviation | None:
-        """A deviation only if three step sizes, on both sides, agree with each other and not with the gradient."""
+    def _element(self, position: int) -> Slope | None:
+        """A result only if three step sizes, on both sides, agree with each other and not with the gradient."""
         expected, allowed = 0j, 0.0
         length = abs(self._direction[position].item())
         for axis in (1, 1j) if self._gradient.is_complex() else (1,):
@@ -80,7 +80,7 @@ class Differences:
             expected += axis * slopes[0].value / length
         got = self._gradient[position].item()
         # Near a singular matrix, the steepest element tells how much every other is amplified.
-        steepness = self._gradient.abs().nan_to_num(0, 0, 0).max().item() if self._oracle.audit.poles else abs(got)
+        steepness = self._gradient.abs().nan_to_num(0, 0, 0).max().item() if self._poles else abs(got)
         if cmath.isfinite(got) and steepness * length * _STEP > 1:
             # So steep that the step may have crossed a pole.
             return None
@@ -91,14 +91,11 @@ class Differences:
         if abs(got - expected) <= allowed:
             return None
         index = tuple(int(i) for i in torch.unravel_index(torch.tensor(position), self._shape)) if self._shape else ()
-        small = abs(got - expected) <= 0.01 * size
-        return Deviation(
-            index, got, expected if isinstance(got, complex) else expected.real, allowed, 1, tuple(self._shape), small
-        )
+        return Slope(index, got, expected if isinstance(got, complex) else expected.real, allowed)
 
-    def _slope(self, direction: torch.Tensor, step: float) -> _Slope:
+    def _slope(self, direction: torch.Tensor, step: float) -> _Quotient:
         ahead, behind = (self._change(direction.view(self._shape) * signed) / signed for signed in (step, -step))
-        return _Slope((ahead + behind) / 2, abs(ahead - behind) + self._noise / step)
+        return _Quotient((ahead + behind) / 2, abs(ahead - behind) + self._noise / step)
 
     def _change(self, step: torch.Tensor) -> float:
         moved = self._oracle.nudged(self._name, step, list(self._cotangents))

@@ -7,17 +7,14 @@ import torch
 
 from opparity import _torch_private as private
 from opparity._aten.precision import inexact, wide
+from opparity._aten.undefined import Arguments, Results
 from opparity._cases.case import leaves, substitute
 from opparity._reference.tape import Node, Ref, result_tensors
-
-Arguments = dict[str, Any]
-Results = list[Any]
-_MOST_STEPS = 4096
 
 
 def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None = None) -> Results:
     """Call the operator on contiguous copies. Nothing that was passed in is changed."""
-    prepare = (lambda tensor: tensor) if "as_strided" in node.semantics.name else torch.Tensor.contiguous
+    prepare = (lambda tensor: tensor) if node.semantics.reads_strides else torch.Tensor.contiguous
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -49,13 +46,7 @@ def widened(node: Node, arguments: Arguments) -> Arguments:
     if result and inexact(result.dtype):
         if takes_dtype(node) and not any(inexact(ref.dtype) for ref in leaves(node.arguments, Ref)):
             arguments["dtype"] = wide(result.dtype)
-        if node.semantics.name == "nan_to_num":
-            info = torch.finfo(result.dtype)
-            for name, default in (("posinf", info.max), ("neginf", info.min)):
-                arguments[name] = default if arguments.get(name) is None else arguments[name]
-    if node.semantics.name == "polygamma" and arguments["n"] > 1:
-        # Its series takes a step for each unit below zero, except at a pole, where the judge has no opinion.
-        arguments["self"] = torch.where((x := arguments["self"]).double() > -_MOST_STEPS, x, x.floor())
+        arguments |= node.semantics.widen(arguments, result.dtype)
     if arguments.get("half_to_float"):
         arguments["half_to_float"] = False
     return arguments

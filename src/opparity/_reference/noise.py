@@ -1,6 +1,5 @@
 """The perturbations that stand in for rounding."""
 
-import cmath
 import functools
 import random
 from dataclasses import dataclass
@@ -26,6 +25,8 @@ class Perturbation:
     """Fused operators also round inside, as their decompositions do."""
     limited: bool = False
     """Intermediates overflow and underflow as they would in working precision."""
+    flushed: bool = False
+    """Intermediates that would be subnormal are zero."""
     coarse: bool = False
     """The steps inside an operator round to its narrowest operand, where they otherwise keep to float32."""
     in_order: bool = False
@@ -49,9 +50,6 @@ class Noise:
             return values
         return values.add(self._uniform(values) * amount, alpha=self.gain)
 
-    def permutation(self, length: int) -> torch.Tensor:
-        return torch.randperm(length, generator=torch.Generator().manual_seed(self.random.getrandbits(31)))
-
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
         table, count = _table(like.dtype), like.numel()
         if count > _WINDOW:
@@ -69,18 +67,6 @@ def _table(dtype: torch.dtype) -> torch.Tensor:
         return table.uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
 
 
-def all_finite(values: torch.Tensor) -> bool:
-    """In one pass. It may say no for finite values whose sum overflows."""
-    return cmath.isfinite(values.sum().item())
-
-
-def rms(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
-    """The root mean square of the finite elements along some axes."""
-    squares = values.abs().square().nan_to_num(0, 0, 0)
-    axes = tuple(axis for axis in axes if -values.ndim <= axis < values.ndim)
-    return (squares.mean(axes, keepdim=True) if axes else squares).sqrt()
-
-
 def limit(values: torch.Tensor, dtype: torch.dtype, computed: bool = False) -> torch.Tensor:
     """Overflow to infinity and underflow to zero, without rounding anything in range.
 
@@ -88,16 +74,14 @@ def limit(values: torch.Tensor, dtype: torch.dtype, computed: bool = False) -> t
     """
     if not inexact(values.dtype):
         return values
-    info, size = torch.finfo(dtype), values.abs()
-    # float16 keeps its subnormals everywhere. Vector units often flush those of the wider types.
-    floor = info.tiny * info.eps if dtype == torch.float16 else info.tiny
+    info = torch.finfo(dtype)
     ceiling = info.max * (1 - 2 * info.eps * computed)
-    return torch.where(size > ceiling, values * torch.inf, values.masked_fill(size < floor, 0))
+    return torch.where(values.abs() > ceiling, values * torch.inf, flush(values, dtype))
 
 
-def is_flushable(values: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether `limit` would make a zero of some value that the dtype can hold."""
-    if not inexact(dtype) or dtype == torch.float16:
-        return False
-    info, size = torch.finfo(dtype), values.abs()
-    return bool(((size < info.tiny) & (size >= info.tiny * info.eps)).any())
+def flush(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Underflow to zero. Vector units often flush the subnormals of float32 and wider, but not of narrower ranges."""
+    if not inexact(values.dtype):
+        return values
+    info = torch.finfo(dtype)
+    return values.masked_fill(values.abs() < (info.tiny * info.eps if info.tiny > 1e-30 else info.tiny), 0)

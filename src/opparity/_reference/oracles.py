@@ -2,59 +2,64 @@
 
 import contextlib
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 
-from opparity._aten.precision import AllowedPrecision, accumulator, inexact, unit, wide
+from opparity._aten.precision import AllowedPrecision, accumulator, differs, inexact, unit, wide
+from opparity._aten.undefined import Arguments, Choice, Results
 from opparity._cases.case import leaves, substitute
-from opparity._cases.observation import Experiment, Observation, Slot, as_tensor
+from opparity._cases.observation import Experiment, Observation, Slot, Staged, as_tensor, identical
 from opparity._core.errors import summary
-from opparity._reference.doubts import Audit
-from opparity._reference.invoking import Arguments
+from opparity._judge.evidence import Facts, Values
+from opparity._reference.choices import Audit, spreading_nan
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Noise, Perturbation, limit
-from opparity._reference.replay import Replay
+from opparity._reference.replay import Evaluate, Replay, schedule
 from opparity._reference.tape import Node, Recorder, Ref, Unrecordable, refuse_escapes
 
-Values = dict[Slot, torch.Tensor]
+Edit = tuple[Mapping[str, torch.Tensor], Mapping[Slot, torch.Tensor], float]
+"""Masks of inputs and of cotangents, and the value that takes the place of those elements."""
 
 
 class Oracle(Protocol):
     values: Values
     weakness: str | None
     """Why this oracle is milder than the full one."""
-    accumulates: bool
-    """Whether the order of its steps may decide between NaN and infinity."""
-    normalises: bool
-    """Whether it takes running means or factorises, which honestly turns an infinity into NaN."""
     rounds: bool
     """Whether jitter can move it at all."""
-    reads_numbers: bool
-    """Whether it computes in Python on floats from tensors. A graph does that arithmetic in the tensors' precision."""
     has_derivative: bool
     """Whether `nudged` is accurate enough to difference, and its derivative is meant to be the gradient."""
 
     @property
-    def audit(self) -> Audit: ...
+    def kinks(self) -> bool: ...
+
+    def facts(self, slot: Slot) -> Facts: ...
+
+    def depth(self, slot: Slot) -> float:
+        """The most terms in a sum that the value depends on, where that is known."""
+
+    def may_diverge(self, slot: Slot) -> bool:
+        """Whether the values behind this one can decide a shape, or make a solver raise."""
+
+    def choices(self, slot: Slot) -> Iterable[tuple[str, Choice]]:
+        """By rule, the value in the runs that take another of the choices that PyTorch leaves open."""
 
     def rerun(self, style: Perturbation, slots: Sequence[Slot]) -> Values:
         """At least these values. Raises `Diverged` when the perturbation changes the course of the run."""
 
-    @property
-    def unrecorded(self) -> Values:
-        """The values of a plain float64 run, where that can be had and is sure to stay in float64."""
+    def edited(self, slot: Slot, edit: Edit) -> torch.Tensor:
+        """The value after the edit. Raises `Diverged`."""
 
     def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
         """Some of the values, with `step` added to one input."""
 
 
-def oracle_for(experiment: Experiment, grants: AllowedPrecision) -> Oracle:
+def oracle_for(experiment: Experiment, grants: AllowedPrecision, eager: Observation) -> Oracle:
     try:
-        return TapeOracle(experiment, grants)
+        return TapeOracle(experiment, grants, eager)
     except Unrecordable as error:
         reason = str(error)
     except Exception as error:
@@ -63,57 +68,86 @@ def oracle_for(experiment: Experiment, grants: AllowedPrecision) -> Oracle:
 
 
 class TapeOracle:
-    def __init__(self, experiment: Experiment, grants: AllowedPrecision) -> None:
-        staged = experiment()
+    def __init__(self, experiment: Experiment, grants: AllowedPrecision, eager: Observation) -> None:
+        staged = _unexpanded(experiment())
         recorder = Recorder(staged.pure_torch)
         if not staged.pure_torch:
             refuse_escapes(experiment().run)
         self._inputs = {name: recorder.ref(tensor) for name, tensor in staged.tensors.items()}
+        self._cotangents = {slot: recorder.ref(tensor) for slot, tensor in staged.cotangents.items()}
         with engines_off():
             seen = recorder.record(staged.run)
+            # Some of PyTorch's formulas look for a dispatch mode. The engines may also be what made the difference.
+            if _apart(seen, eager) and _apart(seen, experiment().run()):
+                raise Unrecordable("takes another path while it is being recorded")
         self._tape, self._grants = recorder.tape, grants
-        self._plain = experiment if staged.pure_torch else None
         tensors = {slot: value for slot, value in seen.items() if isinstance(value, torch.Tensor)}
         self._refs = dict(zip(tensors, recorder.finish(list(tensors.values())), strict=True))
         self._numbers = self._python_numbers(seen)
-        exact = Replay(self._tape, Perturbation(), grants)
+        exact = self._exactly()
         self.values = self._run(exact, Perturbation(), list(self._refs))
         self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
-        self.accumulates = any(node.semantics.fused for node in self._tape.nodes)
-        self.normalises = any(
-            n.semantics.dense or re.search("var|std|norm", n.semantics.name) for n in self._tape.nodes
-        )
-        self.rounds = bool(self._numbers) or not all(
-            node.semantics.exact and not node.semantics.unordered and node.drawn is None for node in self._tape.nodes
-        )
-        self.reads_numbers = bool(self._tape.items)
+        self.rounds = bool(self._numbers) or any(not n.semantics.exact or n.drawn is not None for n in self._tape.nodes)
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
 
     @cached_property
-    def audit(self) -> Audit:
+    def _audit(self) -> Audit:
         audit = Audit({slot: ref for slot, ref in self._refs.items() if slot.kind in ("output", "input")})
-        Replay(self._tape, Perturbation(), self._grants).run(list(self._refs.values()), audit)
+        self._exactly().run(list(self._refs.values()), audit)
         return audit
 
-    @cached_property
-    def unrecorded(self) -> Values:
-        try:
-            box = BlackBoxOracle(self._plain, self._grants, "") if self._plain else None
-        except Diverged:
-            return {}
-        return box.values if box and box.has_derivative else {}
+    @property
+    def kinks(self) -> bool:
+        return self._audit.kinks
+
+    def facts(self, slot: Slot) -> Facts:
+        meanings = [node.semantics for node in self._behind(slot)]
+        return Facts(
+            accumulates=any(each.fused for each in meanings),
+            normalises=any(each.normalises for each in meanings),
+            poles=any(each.poles for each in meanings),
+            transforms=any(each.transforms for each in meanings),
+            reads_numbers=bool(self._tape.items),
+        )
+
+    def depth(self, slot: Slot) -> float:
+        return max((node.semantics.depth for node in self._behind(slot)), default=1)
+
+    def may_diverge(self, slot: Slot) -> bool:
+        return any(n.semantics.poles or torch.Tag.dynamic_output_shape in n.op.tags for n in self._behind(slot))
+
+    def choices(self, slot: Slot) -> Iterable[tuple[str, Choice]]:
+        nodes = self._behind(slot) if slot in self._refs else []
+        return self._audit.runs(nodes, lambda hook: self._exactly().run([self._refs[slot]], hook)[0])
+
+    def edited(self, slot: Slot, edit: Edit) -> torch.Tensor:
+        replay, (inputs, cotangents, value) = self._exactly(), edit
+        for name in inputs.keys() & self._inputs.keys():
+            _fill(replay.memory.read(self._inputs[name]), inputs[name], value)
+        for output in cotangents.keys() & self._cotangents.keys():
+            _fill(replay.memory.read(self._cotangents[output]), cotangents[output], value)
+        return replay.run([self._refs[slot]], spreading_nan if math.isnan(value) else None)[0]
+
+    def _behind(self, slot: Slot) -> list[Node]:
+        """The operators that a value depends on. A number from Python may depend on any."""
+        return [n for n, _ in schedule(self._tape, [self._refs[slot]])] if slot in self._refs else self._tape.nodes
+
+    def _exactly(self) -> Replay:
+        return Replay(self._tape, Perturbation(), self._grants)
 
     def rerun(self, style: Perturbation, slots: Sequence[Slot]) -> Values:
         return self._run(Replay(self._tape, style, self._grants), style, [s for s in slots if s in self._refs])
 
     def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
-        replay = Replay(self._tape, Perturbation(), self._grants)
+        replay = self._exactly()
         replay.memory.write(self._inputs[name], replay.memory.read(self._inputs[name]) + step)
 
-        def hold_constants(node: Node, arguments: Arguments) -> Arguments:
+        def hold_constants(node: Node, arguments: Arguments, evaluate: Evaluate) -> Results:
             pairs = iter(zip(leaves(node.arguments, Ref), self._constants.get(id(node), ()), strict=False))
             held = [constant if ref.constant and inexact(ref.dtype) else None for ref, constant in pairs]
-            return substitute(arguments, torch.Tensor, lambda tensor: _first(held.pop(0) if held else None, tensor))
+            return evaluate(
+                node, substitute(arguments, torch.Tensor, lambda t: _first(held.pop(0) if held else None, t))
+            )
 
         return dict(zip(slots, replay.run([self._refs[slot] for slot in slots], hold_constants), strict=True))
 
@@ -122,13 +156,13 @@ class TapeOracle:
         """The arguments that `detach` or `no_grad` hid from autograd, as they were."""
         found: dict[int, list[torch.Tensor | None]] = {}
 
-        def keep(node: Node, arguments: Arguments) -> Arguments:
+        def keep(node: Node, arguments: Arguments, evaluate: Evaluate) -> Results:
             if not node.backward:
                 pairs = zip(leaves(node.arguments, Ref), leaves(arguments, torch.Tensor), strict=True)
                 found[id(node)] = [tensor.clone() if ref.constant else None for ref, tensor in pairs]
-            return arguments
+            return evaluate(node, arguments)
 
-        Replay(self._tape, Perturbation(), self._grants).run(list(self._refs.values()), keep)
+        self._exactly().run(list(self._refs.values()), keep)
         return found
 
     def _python_numbers(self, seen: Observation) -> Values:
@@ -155,13 +189,10 @@ class TapeOracle:
 class BlackBoxOracle:
     """Jitters only the inputs and outputs, and takes the longest axis for the depth."""
 
-    accumulates = normalises = rounds = True
-    reads_numbers = False
+    rounds, kinks = True, False
 
     def __init__(self, experiment: Experiment, grants: AllowedPrecision, reason: str) -> None:
         self._experiment, self._grants = experiment, grants
-        self.audit = Audit()
-        self.unrecorded: Values = {}
         tensors = experiment().tensors.values()
         self._dtype = max((t.dtype for t in tensors if inexact(t.dtype)), key=unit, default=torch.float32)
         self._depth = max((max(tensor.shape, default=1) for tensor in tensors), default=1)
@@ -174,9 +205,32 @@ class BlackBoxOracle:
         self.weakness: str | None = reason if self._widens else f"{reason}, and does not run in float64"
         self.has_derivative = self._widens and self._is_precise
 
+    def facts(self, slot: Slot) -> Facts:
+        return Facts()
+
+    def depth(self, slot: Slot) -> float:
+        return 1
+
+    def may_diverge(self, slot: Slot) -> bool:
+        return True
+
+    def choices(self, slot: Slot) -> Iterable[tuple[str, Choice]]:
+        return ()
+
+    def edited(self, slot: Slot, edit: Edit) -> torch.Tensor:
+        inputs, _, value = edit
+
+        def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor.to(wide(tensor.dtype)) if self._widens else tensor
+            return tensor.masked_fill(inputs[name].to(tensor.device), value) if name in inputs else tensor
+
+        if slot not in (values := self._observe(change, edit)):
+            raise Diverged
+        return values[slot]
+
     def rerun(self, style: Perturbation, slots: Sequence[Slot] = ()) -> Values:
         noise = Noise(style)
-        granted = max(self._grants.everywhere, self._grants.matmul)
+        granted = self._grants.of(unit(self._dtype), "matmul")
         amount = math.hypot(max(unit(self._dtype), granted), unit(accumulator(self._dtype)) * math.sqrt(self._depth))
 
         def change(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -200,9 +254,13 @@ class BlackBoxOracle:
         outputs = [value for slot, value in self.values.items() if slot.kind == "output" and value.is_floating_point()]
         return all((value.float() != value).any() for value in outputs)
 
-    def _observe(self, change: Any) -> Values:
+    def _observe(self, change: Any, edit: Edit = ({}, {}, 0)) -> Values:
+        _, cotangents, value = edit
         try:
-            seen = self._experiment(lambda name, tensor: change(name, tensor.detach()).contiguous()).run()
+            staged = _unexpanded(self._experiment(lambda name, tensor: change(name, tensor.detach()).contiguous()))
+            for slot in cotangents.keys() & staged.cotangents.keys():
+                _fill(staged.cotangents[slot], cotangents[slot], value)
+            seen = staged.run()
         except Exception as error:
             raise Diverged from error
         tensors = {slot: as_tensor(value) for slot, value in seen.items()}
@@ -221,6 +279,33 @@ def engines_off() -> Iterator[None]:
     finally:
         for engine, enabled in zip(engines, before, strict=True):
             engine.enabled = enabled
+
+
+def _apart(first: Observation, second: Observation) -> bool:
+    """Whether two runs in working precision differ by far more than another order of the same steps would make them."""
+    for slot, value in first.items():
+        one, other = as_tensor(value), as_tensor(second.get(slot))
+        if one is None or other is None or one.shape != other.shape or not inexact(one.dtype) or identical(one, other):
+            continue
+        allowed = math.sqrt(unit(one.dtype))
+        one, other = one.to(wide(one.dtype)), other.to(wide(one.dtype))
+        if (differs(one, other) & ~((one - other).abs() <= allowed * other.abs().nan_to_num(0, 0, 0).max())).any():
+            return True
+    return False
+
+
+def _fill(tensor: torch.Tensor, mask: torch.Tensor, value: float) -> None:
+    """`masked_fill_` for a tensor that may be expanded."""
+    distinct = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
+    tensor[distinct].masked_fill_(mask[distinct].to(tensor.device), value)
+
+
+def _unexpanded(staged: Staged) -> Staged:
+    """Gives each element of a cotangent memory of its own, so that it can be changed alone."""
+    staged.cotangents.update(
+        {slot: each.contiguous() for slot, each in staged.cotangents.items() if 0 in each.stride()}
+    )
+    return staged
 
 
 def _first(preferred: torch.Tensor | None, otherwise: torch.Tensor) -> torch.Tensor:

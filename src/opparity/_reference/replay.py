@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from opparity._aten.precision import AllowedPrecision, accumulator, inexact, unit, wide
-from opparity._aten.semantics import argument
+from opparity._aten.precision import AllowedPrecision, accumulator, all_finite, inexact, rms, unit, wide
+from opparity._aten.undefined import Arguments, Results
 from opparity._cases.case import leaves, substitute
+from opparity._reference.attention import Scores, Tiling
 from opparity._reference.expansions import expansions
-from opparity._reference.invoking import Arguments, Results, invoke, takes_dtype, widened
+from opparity._reference.invoking import invoke, takes_dtype, widened
 from opparity._reference.memory import Diverged, Memory
-from opparity._reference.noise import Noise, Perturbation, all_finite, limit, rms
-from opparity._reference.scores import Scores
+from opparity._reference.noise import Noise, Perturbation, flush, limit
 from opparity._reference.tape import Node, Ref, Tape
-from opparity._reference.tiling import Tiling
 
-Inspect = Callable[[Node, Arguments], Arguments]
+Evaluate = Callable[[Node, Arguments], Results]
+Hook = Callable[[Node, Arguments, Evaluate], Results]
+"""Stands around each operator of a replay, and may change its arguments or its results."""
 _HALF_SUBNORMAL = 2.0**-25
 _BICUBIC = 2
 
@@ -35,16 +36,19 @@ class Replay:
         self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
         self._noise, self._tiling, self._scores = Noise(style), Tiling(), Scores()
 
-    def run(self, wanted: Sequence[Ref], inspect: Inspect | None = None) -> list[torch.Tensor]:
-        """The final values of `wanted`. `inspect` sees each operator's arguments and may replace them."""
-        for node, dead in _schedule(self._tape, wanted):
+    def run(self, wanted: Sequence[Ref], hook: Hook | None = None) -> list[torch.Tensor]:
+        """The final values of `wanted`."""
+        for node, dead in schedule(self._tape, wanted):
             arguments = substitute(node.arguments, Ref, self.memory.read)
-            results = self._evaluate(node, inspect(node, arguments) if inspect else arguments)
+            results = hook(node, arguments, self._evaluate) if hook else self._evaluate(node, arguments)
             for ref, values in zip(node.results, results, strict=True):
                 if ref is not None and 0 not in ref.shape:
                     computed = not (node.semantics.exact or node.semantics.cast)
-                    stored = limit(values, self._nominal(ref), computed) if self._style.limited else values
-                    self.memory.write(ref, stored)
+                    if self._style.limited:
+                        values = limit(values, self._nominal(ref), computed)
+                    elif self._style.flushed and computed:
+                        values = flush(values, self._nominal(ref))
+                    self.memory.write(ref, values)
                 elif ref is not None and values is not None and values.numel() and node.semantics.exact:
                     raise Diverged
             for storage in dead:
@@ -62,14 +66,12 @@ class Replay:
         arguments = self._operands(node, arguments)
         if style.inside and (half := self._scores.dtype(node)):
             arguments = arguments | {"self": self._noise.relative(arguments["self"], unit(half))}
-        if meaning.unordered and style.gain:
-            return self._shuffled(node, arguments)
         if meaning.exact or not (style.gain or style.limited or style.in_order):
             return self._call(node, arguments)
         if meaning.cast:
             return self._cast(node, arguments)
         results = self._jittered(node, arguments)
-        if style.in_order and meaning.name in ("sum", "mean"):
+        if style.in_order and meaning.reduces:
             results[0] = results[0] + _drift(node, arguments, accumulator(self._working(node))).view_as(results[0])
         if style.in_order and meaning.scattering:
             # The same row may be added over and over, so each step can round the same way.
@@ -87,7 +89,7 @@ class Replay:
         incoming, *others = leaves(arguments, torch.Tensor)
 
         def size_of(values: torch.Tensor) -> float:
-            return rms(values, tuple(range(values.ndim))).sum().item()
+            return rms(values).sum().item()
 
         sizes = {0: size_of(incoming)}
         if "grid" in arguments:
@@ -106,6 +108,8 @@ class Replay:
         dtype = node.operand_dtype
         if dtype is None or not inexact(dtype):
             return arguments
+        # An operand that has this dtype already may leave its range only in the replays that look for that.
+        converts = any(ref.dtype != dtype for ref in leaves(node.arguments, Ref) if ref.dtype != torch.bool)
         alone = not any(inexact(tensor.dtype) for tensor in leaves(arguments, torch.Tensor))
 
         def convert(value: Any) -> Any:
@@ -117,7 +121,8 @@ class Replay:
             if not self._style.rounded or self._dtype:
                 return value
             if is_tensor:
-                return value.to(dtype if value.is_complex() else dtype.to_real()).to(value.dtype)
+                rounded = value.to(dtype if value.is_complex() else dtype.to_real()).to(value.dtype)
+                return rounded if converts else rounded.where(rounded.isfinite() & (rounded != 0), value)
             return torch.tensor(value, dtype=torch.float64).to(dtype.to_real()).item()
 
         operands = {name: value for name, value in arguments.items() if name not in node.written or name == "self"}
@@ -139,14 +144,14 @@ class Replay:
     def _units(self, node: Node, dtype: torch.dtype) -> tuple[float, float]:
         """The error of one rounding, and the further error of accumulating."""
         meaning = node.semantics
-        rounding = max(unit(dtype), self._grants.everywhere)
+        rounding = max(unit(dtype), self._grants.of(node.input_unit))
         adding = rounding if meaning.scattering else min(rounding, unit(torch.float32))
         return rounding, adding * math.sqrt(meaning.depth - 1)
 
     def _jittered(self, node: Node, arguments: Arguments) -> Results:
         meaning, dtype = node.semantics, self._working(node)
         rounding, adding = self._units(node, dtype)
-        granted = self._grants.of(meaning.kind) if accumulator(dtype) == torch.float32 else 0
+        granted = self._grants.of(node.input_unit, meaning.kind) if accumulator(dtype) == torch.float32 else 0
         amount = math.hypot(max(rounding, granted), adding)
 
         def jitter(name: str, values: torch.Tensor) -> torch.Tensor:
@@ -179,7 +184,10 @@ class Replay:
 
         def round_one(ref: Ref, values: torch.Tensor) -> torch.Tensor:
             dtype = self._inner(node) if self._style.coarse else self._nominal(ref)
-            amount = math.hypot(*self._units(node, dtype), 3 * unit(accumulator(dtype)) * meaning.approximate)
+            library = (
+                3 * unit(accumulator(dtype)) if meaning.pointwise and not (meaning.arithmetic or meaning.cast) else 0
+            )
+            amount = math.hypot(*self._units(node, dtype), library)
             values = self._noise.relative(values, amount)
             if meaning.recurrence:
                 values = self._noise.absolute(values, 4 * amount)
@@ -206,21 +214,12 @@ class Replay:
         loses = unit(source.dtype) < unit(target) if inexact(source.dtype) else source.dtype != torch.bool
         return self._round_results(node, results) if loses else results
 
-    def _shuffled(self, node: Node, arguments: Arguments) -> Results:
-        """Break ties another way, by running on a permutation."""
-        values, axis = arguments["self"], argument(node.op, arguments, "dim")
-        if axis is None or values.ndim == 0 or len(node.results) < 2:
-            return self._call(node, arguments)
-        order = self._noise.permutation(values.size(axis))
-        picked, positions = self._call(node, arguments | {"self": values.index_select(axis, order)})
-        return [picked, order[positions]]
-
     def _add_inner_error(self, node: Node, arguments: Arguments, results: Results) -> Results:
         """Only the difference that jitter makes is used, so a wrong decomposition cannot widen the envelope."""
         if node.expansions is None:
             node.expansions = expansions(node, widened(node, arguments), _exactly)
         style = replace(self._style, seed=self._noise.random.getrandbits(31))
-        dtype = torch.float32 if self._grants.everywhere else self._inner(node)
+        dtype = torch.float32 if self._grants.of(node.input_unit) > unit(torch.float64) else self._inner(node)
         dtype = self._working(node) if style.limited else dtype
         results = list(results)
         for inner in node.expansions:
@@ -251,7 +250,7 @@ def _exactly(tape: Tape, wanted: Sequence[Ref]) -> list[torch.Tensor]:
     return Replay(tape, Perturbation(), AllowedPrecision()).run(wanted)
 
 
-def _schedule(tape: Tape, wanted: Sequence[Ref]) -> list[tuple[Node, set[int]]]:
+def schedule(tape: Tape, wanted: Sequence[Ref]) -> list[tuple[Node, set[int]]]:
     """The nodes that `wanted` depends on, each with the storages that nothing needs after it."""
     live = {ref.storage for ref in wanted}
     schedule = []
@@ -273,8 +272,8 @@ def _is_inexact(values: torch.Tensor | None) -> bool:
 
 
 def _row_size(node: Node, values: torch.Tensor) -> torch.Tensor:
-    axes = tuple(node.arguments["dim"]) if node.semantics.name.startswith("_fft_") else (-2, -1)
-    return rms(values, axes).clamp(min=node.semantics.least_size)
+    axes = tuple(node.arguments["dim"]) if node.semantics.transforms else (-2, -1)
+    return rms(values, axes).clamp(min=node.semantics.least_size(node.arguments))
 
 
 def _drift(node: Node, arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
@@ -288,4 +287,4 @@ def _drift(node: Node, arguments: Arguments, dtype: torch.dtype) -> torch.Tensor
     rows = values.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)).to(dtype)
     with np.errstate(all="ignore"):
         error = torch.as_tensor(np.cumsum(rows.numpy(), -1)[..., -1]) - rows.double().sum(-1)
-    return error.nan_to_num(0, 0, 0) / (rows.size(-1) if node.semantics.name == "mean" else 1)
+    return error.nan_to_num(0, 0, 0) / (rows.size(-1) if node.semantics.averages else 1)

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from opparity import _torch_private as private
 from opparity._aten import semantics
-from opparity._aten.precision import inexact
+from opparity._aten.precision import inexact, unit
+from opparity._aten.table import Semantics
 from opparity._cases.case import leaves, substitute
 
 Result = TypeVar("Result")
-_EMPTY = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _ESCAPES = ("numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "__cuda_array_interface__")
 
 
@@ -46,10 +46,12 @@ class Node:
     written: tuple[str, ...]
     """The arguments that are written to. They come first in `results`."""
     results: list[Ref | None]
-    semantics: semantics.Semantics
+    semantics: Semantics
     backward: bool
     operand_dtype: torch.dtype | None
     """What a pointwise operator converts its operands to."""
+    input_unit: float
+    """The rounding unit of the coarsest input, weight or cotangent whose values reach it."""
     drawn: list[torch.Tensor] | None = None
     """The results of a random operator, which every replay reuses."""
     finite: bool = False
@@ -80,6 +82,7 @@ class Recorder(private.DispatchMode):
         self._unwritten: set[int] = set()
         self._resolved: set[int] = set()
         """Copies of lazily conjugated tensors. They are made below autograd, so they do not say that it tracks them."""
+        self._input_units: dict[int, float] = {}
         self._blind_spot: str | None = None
 
     def record(self, run: Callable[[], Result]) -> Result:
@@ -121,6 +124,7 @@ class Recorder(private.DispatchMode):
         whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
         self.tape.sources[self._numbers[storage]] = whole.to("cpu", copy=True)
         self._unwritten.discard(self._numbers[storage])
+        self._input_units[self._numbers[storage]] = unit(tensor.dtype) if inexact(tensor.dtype) else 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -163,11 +167,11 @@ class Recorder(private.DispatchMode):
             return
         present = [tensor for tensor in tensors if tensor is not None]
         meaning = semantics.describe(op, arguments, present)
-        if meaning.name in _EMPTY:
+        if meaning.allocates:
             self._unwritten |= made
             return
         read = leaves([value for name, value in refs.items() if name not in written], Ref)
-        reads_values = not meaning.name.endswith("_like") and not meaning.name.startswith("new_")
+        reads_values = meaning.reads_values
         if reads_values and self._pure_torch:
             for tensor in leaves([value for name, value in arguments.items() if name not in written], torch.Tensor):
                 if (
@@ -182,7 +186,10 @@ class Recorder(private.DispatchMode):
             self._resolved |= made
         refs |= substitute({name: arguments[name] for name in _outs(op, arguments)}, torch.Tensor, self.ref)
         operand_dtype = _operand_dtype(op, arguments, present) if meaning.pointwise else None
-        node = Node(op, refs, positional, written, results, meaning, private.in_backward(), operand_dtype)
+        reaching = inputs if reads_values else made
+        input_unit = max((self._input_units.get(storage, 0) for storage in reaching), default=0)
+        self._input_units |= dict.fromkeys(made, input_unit)
+        node = Node(op, refs, positional, written, results, meaning, private.in_backward(), operand_dtype, input_unit)
         if drew:
             node.drawn = [tensor.detach().to("cpu", copy=True) for tensor in present]
         self.tape.hides_derivative |= _redefines_gradient(node)
@@ -269,7 +276,5 @@ def _operand_dtype(op: Any, arguments: dict[str, Any], results: list[torch.Tenso
 
 
 def _redefines_gradient(node: Node) -> bool:
-    arguments = node.arguments
-    if "embedding" in node.semantics.name:
-        return arguments.get("padding_idx", -1) not in (-1, None) or bool(arguments.get("scale_grad_by_freq"))
-    return node.drawn is not None and any(not ref.constant for ref in leaves(arguments, Ref))
+    draws = node.drawn is not None and any(not ref.constant for ref in leaves(node.arguments, Ref))
+    return draws or node.semantics.redefines_gradient(node.arguments)

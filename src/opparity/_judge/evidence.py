@@ -1,0 +1,143 @@
+"""What the judge knows about one case, whether a live reference works it out or a golden holds it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import torch
+
+from opparity._aten.precision import differs, inexact
+from opparity._cases.observation import Slot
+from opparity._cases.values import extreme
+
+Values = dict[Slot, torch.Tensor]
+Tier = Literal["quick", "with_internals", "thorough"]
+"""Estimates of the envelope, the cheapest first."""
+WIDTH = 10
+"""How many envelopes an honest result may lie from the oracle."""
+_NAN, _INF, _MINUS_INF, ANY_NON_FINITE = 1, 2, 4, 7
+_OWN_ROUNDING = 1.05
+
+
+class Excuse(NamedTuple):
+    """What else each element of one value may be, and by which rule."""
+
+    rule: str
+    below: torch.Tensor
+    above: torch.Tensor
+    """The further error that a finite element may have on either side. Infinity is no opinion."""
+    non_finite: torch.Tensor
+    """Bits for the values NaN, infinity and minus infinity."""
+    keeps_total: bool = False
+    """The rule moves amounts between elements, so their sum must stay."""
+
+    @classmethod
+    def within(cls, rule: str, allowance: torch.Tensor) -> "Excuse":
+        return cls(rule, allowance, allowance, torch.zeros(allowance.shape, dtype=torch.uint8))
+
+    @classmethod
+    def anything(cls, rule: str, where: torch.Tensor) -> "Excuse":
+        allowance = torch.zeros(where.shape, dtype=torch.float64).masked_fill(where, torch.inf)
+        return cls(rule, allowance, allowance, where.to(torch.uint8) * ANY_NON_FINITE)
+
+    @classmethod
+    def up_to(cls, rule: str, exact: torch.Tensor, runs: Iterable[torch.Tensor]) -> "Excuse":
+        """From the exact value to those of other legal runs, and the non-finite values that they give."""
+        below, above, bits = cls.within(rule, torch.zeros(exact.shape, dtype=torch.float64))[1:4]
+        for run in runs:
+            moved = differs(run, exact)
+            finite = moved & run.isfinite()
+            size = (run - exact).abs().nan_to_num(torch.inf, torch.inf) if inexact(exact.dtype) else moved * torch.inf
+            size = (size * _OWN_ROUNDING).where(finite, 0)
+            real = exact.is_floating_point()
+            below = torch.maximum(below, size.masked_fill(run > exact, 0) if real else size)
+            above = torch.maximum(above, size.masked_fill(run < exact, 0) if real else size)
+            bits = bits | bits_of(run) * moved
+        return cls(rule, below, above, bits)
+
+    @property
+    def touched(self) -> torch.Tensor:
+        return (self.below > 0) | (self.above > 0) | (self.non_finite > 0)
+
+    def covers(self, values: torch.Tensor, exact: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+        """The elements of `values` that it accounts for, given the error that rounding explains."""
+        if not inexact(exact.dtype):
+            return self.above > 0
+        error = values - exact
+        reach = self.above if exact.is_complex() else torch.where(error < 0, self.below, self.above)
+        close = (reach > 0) & (reach.isinf() | (error.abs() <= allowed + reach))
+        if self.keeps_total and error[self.touched].sum().abs() > allowed[self.touched].sum():
+            return torch.zeros_like(close)
+        return torch.where(values.isfinite(), close, bits_of(values) & self.non_finite > 0)
+
+
+def bits_of(values: torch.Tensor) -> torch.Tensor:
+    if not values.is_floating_point():
+        return (~values.isfinite()).to(torch.uint8) * ANY_NON_FINITE
+    return (values.isnan() * _NAN + values.isposinf() * _INF + values.isneginf() * _MINUS_INF).to(torch.uint8)
+
+
+class Facts(NamedTuple):
+    """About the operators that one value depends on."""
+
+    accumulates: bool = True
+    """The order of their steps may decide between NaN and infinity."""
+    normalises: bool = True
+    """They take running means or factorise, which honestly turns an infinity into NaN."""
+    poles: bool = False
+    transforms: bool = False
+    reads_numbers: bool = False
+    """The reference computes in Python on numbers from `.item()`, which jitter cannot reach."""
+
+
+class Slope(NamedTuple):
+    """An element at which the reference's own gradient is not the slope of its outputs."""
+
+    position: tuple[int, ...]
+    gradient: complex
+    slope: complex
+    uncertainty: float
+
+
+class Evidence(ABC):
+    inputs: Mapping[str, torch.Tensor]
+    """What the reference was given."""
+
+    @property
+    @abstractmethod
+    def values(self) -> Values:
+        """The oracle: the reference's results in float64."""
+
+    @property
+    @abstractmethod
+    def weakness(self) -> str | None:
+        """Why this evidence is milder than the full one."""
+
+    @abstractmethod
+    def facts(self, slot: Slot) -> Facts: ...
+
+    @abstractmethod
+    def spread(self, slot: Slot, tier: Tier) -> torch.Tensor:
+        """The envelope: how far rounding alone moves each element. It is infinite where rounding decides an integer."""
+
+    @abstractmethod
+    def excuses(self, slot: Slot) -> Iterable[Excuse]:
+        """Those that PyTorch leaves open first, and then the cheapest."""
+
+    @abstractmethod
+    def slope(self, slot: Slot) -> Slope | None:
+        """For a gradient of PyTorch's own operator. A user's reference may be meant not to be the derivative."""
+
+    @cached_property
+    def extreme_inputs(self) -> bool:
+        return any(extreme(values) for values in self.inputs.values())
+
+    @cached_property
+    def finite_inputs(self) -> bool:
+        return not any(bits_of(self.input(name)).any() for name in self.inputs)
+
+    def input(self, name: str) -> torch.Tensor:
+        """In a dtype that has every operator, which float8 lacks."""
+        values = self.inputs[name]
+        return values.float() if values.is_floating_point() and values.itemsize == 1 else values

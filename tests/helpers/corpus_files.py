@@ -1,0 +1,14 @@
+"""The corpus's files, which import their neighbours by plain names."""
+
+import importlib
+import sys
+
+from paths import ROOT
+
+CORPUS = ROOT / "benchmarks" / "corpus"
+
+
+def load(name):
+    if str(CORPUS) not in sys.path:
+        sys.path.append(str(CORPUS))
+    return importlib.import_module(name)
