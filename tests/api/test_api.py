@@ -86,7 +86,7 @@ def test_nothing_judged_is_not_a_pass():
 
 
 def test_a_fault_of_our_own_is_an_error(monkeypatch):
-    monkeypatch.setattr("opparity._judge.judge.oracle_for", lambda *_: 1 / 0)
+    monkeypatch.setattr("opparity._checks.trial.judge", lambda *_, **__: 1 / 0)
     result = opparity.check_op("exp", cases=4)
     assert result.status == "error"
     assert "ZeroDivisionError" in result.notes[0]
@@ -100,7 +100,7 @@ def test_a_fault_of_our_own_is_an_error(monkeypatch):
         ({"target": "inductor", "target_options": {"dynamc": True}}, "Did you mean dynamic"),
         ({"target": "inductor", "target_options": {"dynamic": "yes"}}, "must be a bool"),
         ({"checks": ["foward"]}, "Did you mean forward"),
-        ({"checks": []}, "nothing would be checked"),
+        ({"checks": []}, "checks is an empty list"),
         ({"dtypes": ["flaot32"]}, "Did you mean float32"),
         ({"cases": 0}, "1 or more"),
         ({"rtol": -1}, "0 or more"),

@@ -62,7 +62,7 @@ def test_subsets_of_inputs_take_a_gradient():
     finding = only_finding(
         opparity.check(with_backward(torch.mul, backward), randn(4), randn(4, seed=1), reference=torch.mul)
     )
-    assert "x takes no gradient" in finding.trigger
+    assert "input takes no gradient" in finding.trigger
 
 
 def test_finite_differences_judge_a_subject_with_no_reference():

@@ -158,10 +158,10 @@ class Case:
     """Seeds the cotangents, the judge's jitter and the subject's own random numbers."""
     measure: bool = field(default=False, compare=False, repr=False)
     """Work out the envelope even if the case passes without it, to say what a pass is worth."""
-    given: bool = field(default=False, compare=False, repr=False)
-    """This is the very call that the user gave, which must be judged for the run to pass."""
     choices: tuple[tuple[str, int], ...] = field(default=(), compare=False, repr=False)
     """The generator's decisions. Replaying smaller ones gives a simpler call that is still valid."""
+    given: bool = field(default=False, compare=False, repr=False)
+    """This is the very call that the user gave, which must be judged for the run to pass."""
 
     @cached_property
     def arguments(self) -> dict[str, Tensor]:

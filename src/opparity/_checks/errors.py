@@ -3,6 +3,7 @@
 import inspect
 import re
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
 
@@ -49,10 +50,10 @@ def declined(error: BaseException) -> str | None:
     return None
 
 
-def doubt_about(error: BaseException, reference: Reference) -> str | None:
-    """Why the subject may raise this although the reference does not."""
+def doubt_about(error: BaseException, inputs: Mapping[str, torch.Tensor]) -> str | None:
+    """Why the subject may raise this on these inputs although the reference does not."""
     from_a_solver = isinstance(cause_of(error), torch.linalg.LinAlgError)
-    if from_a_solver and not all(values.isfinite().all() for values in reference.values.values()):
+    if from_a_solver and not all(values.isfinite().all() for values in inputs.values()):
         return "PyTorch's manual lets linear algebra raise on non-finite input"
     return None
 

@@ -347,7 +347,7 @@ class Runner:
             reason = "it uses tensors that are not its inputs and are on another device; pass them in, or use a module"
         if reason is not None:
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
-        if doubt := errors.doubt_about(error, member.reference):  # type: ignore[arg-type]
+        if doubt := errors.doubt_about(error, member.reference.values):
             return Outcome(Status.INCONCLUSIVE, digest(case), reason=doubt)
         return failed(errors.raised(case, error, checks), member.asked, member.reference, retry=retry)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opparity._cases.buffers import InputBuffers, Inputs
-from opparity._cases.case import Case, Tensor
+from opparity._cases.case import Case
 from opparity._cases.observation import Slot, identical
 from opparity._cases.values import values_of
 from opparity._checks.calls import Call
@@ -19,12 +19,6 @@ from opparity._goldens.examples import Example, Value
 _ALIGNMENT = 16
 
 
-class _Settled(Cotangents):
-    def __init__(self, case: Case, specs: dict[Slot, Tensor]) -> None:
-        super().__init__(case)
-        self.specs, self._materials = specs, {slot: InputBuffers({"": spec}) for slot, spec in specs.items()}
-
-
 class StoredReference:
     def __init__(self, subject: Subject, example: Example, case: Case) -> None:
         """`case` is the example's, perhaps in other layouts, in another form or without its backward pass."""
@@ -33,7 +27,7 @@ class StoredReference:
         self.material = InputBuffers.of(case)
         own = example.reference_inputs
         self.values = {name: values_of(spec) for name, spec in own.items()} if own else self.material.values
-        self.cotangents: Cotangents = _Settled(case, example.cotangents if case.backward else {})
+        self.cotangents: Cotangents = Cotangents(case, example.cotangents if case.backward else {})
         self.random = example.generator is not None
 
     @property
