@@ -28,7 +28,7 @@ from run_folders import (
 
 import opparity
 from opparity._checks.sampling import sample_of
-from opparity._judge.judge import Deviation
+from opparity._judge.comparison import Deviation
 from opparity._report import html, junit, markdown
 from opparity._report.json import of_result
 from opparity._store.details import LONGEST_REPRO, open_details

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ import torch
 from paths import SAMPLES
 from run_folders import HOSTILE, cell, difference, failing, finding, run_command, write_run
 
+import opparity
 from opparity import Check, Severity, Status
 from opparity._cases.case import Case, Tensor
 from opparity._checks.outcome import Failure, Mismatch, Outcome
@@ -118,3 +120,16 @@ def test_an_edge_entry_covers_every_failure_on_extreme_inputs_and_no_other(sever
         return Scope(severity=Severity.EDGE).covers(facts, Check.FORWARD, "output value", Severity(severity))
 
     assert (covers("extreme"), covers("large")) == (True, severity == "edge")
+
+
+def test_a_real_difference_passes_until_it_is_asked_to_fail(unconfirmed):
+    def check(x, **settings):
+        return opparity.check(
+            lambda x: x / x.abs(), torch.tensor(x), reference=torch.sign, checks="forward", **settings
+        )
+
+    shown = check([math.nan, 2, -3])
+    assert (shown.status, shown.findings, [one.severity for one in shown.differences]) == ("pass", (), ["open"])
+    failed = check([math.nan, 2, -3], fail_on="open")
+    assert (failed.status, failed.differences, [one.severity for one in failed.findings]) == ("fail", (), ["open"])
+    assert failed.findings[0].repro.is_file() and check([0.0, 2, -3]).status == "fail"

@@ -140,3 +140,9 @@ def test_a_given_call_that_a_kernel_declines(takes_contiguous, status):
         return x.neg()
 
     assert opparity.check(kernel, torch.ones(4, 8).cumsum(1), reference=torch.neg).status == status
+
+
+@pytest.mark.parametrize("subject", [lambda x: None, lambda x: x[:0] * 2], ids=["nothing", "empty"])
+def test_a_call_with_nothing_to_compare(subject):
+    result = opparity.check(subject, torch.ones(4), reference=lambda x: subject(x))
+    assert result.status == "inconclusive" and "the given call" in str(result).splitlines()[-1]
