@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: bench demo test lint docs
+.PHONY: bench demo test quick score lint docs
 
 # Exit status 1 means findings, which is what the demo is there to show.
 demo: $(VENV)/.run
@@ -13,6 +13,14 @@ demo: $(VENV)/.run
 test: lint
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+quick: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow"
+
+# Some suites only: make score SCORE="traps honest"
+score: $(VENV)/.dev
+	$(BIN)/python benchmarks/corpus/rules.py $(SCORE)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
