@@ -186,9 +186,7 @@ class Runner:
         except Exception as error:
             other = not isinstance(error, type(rejection) | Unsupported)
             notes = ("some invalid calls raise another type of exception than in the reference",) if other else ()
-            # A subject that declines every call rejects the invalid ones too, which vouches for nothing else.
-            empty = Check.ERRORS not in (self._settings.checks or ())
-            return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes, empty=empty)
+            return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes)
         return failed(errors.accepted(case, rejection), case)
 
     def _batches(self, groups: list[list[Pending]]) -> Iterator[list[list[Pending]]]:
