@@ -13,7 +13,8 @@ import torch
 from golden_tools import FROZEN, SUBJECT, copy_of, files_of, forge, record, replay
 
 import opparity
-from opparity._goldens import folder, memory, schema
+from opparity._goldens import folder, schema
+from opparity._goldens import replay as replaying
 from opparity._goldens.folder import Damaged
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
@@ -163,16 +164,16 @@ def test_a_file_that_is_named_like_an_operator_is_kept_apart(tmp_path):
 
 
 def allocate_under_the_limit():
-    memory.limit(0)
+    replaying.limit_memory(0)
     with pytest.raises(RuntimeError, match="allocate"):
         torch.empty(2**29, dtype=torch.uint8)
-    memory.limit(None)
-    torch.empty(2**29, dtype=torch.uint8)
+    replaying.limit_memory(2**30)
+    torch.empty(2**26, dtype=torch.uint8)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
 def test_a_worker_gets_only_so_much_memory(monkeypatch):
-    monkeypatch.setattr(memory, "_SPARE_BYTES", 2**26)
+    monkeypatch.setattr(replaying, "_SPARE_BYTES", 2**26)
     worker = multiprocessing.get_context("fork").Process(target=allocate_under_the_limit)
     worker.start()
     worker.join()

@@ -181,7 +181,11 @@ def test_a_copy_that_became_a_view_is_caught_and_the_reverse_is_noted(tmp_path, 
 
 
 def test_other_rounding_passes_unless_tolerances_forbid_it(recorded, monkeypatch):
-    patched(monkeypatch, "nn.functional.log_softmax", scaled(1 + 2**-22))
+    def rounded_otherwise(function, *args, **kwargs):
+        result = function(*args, **kwargs)
+        return result * (1 + torch.finfo(result.dtype).eps)
+
+    patched(monkeypatch, "nn.functional.log_softmax", rounded_otherwise)
     assert replay(recorded, checks=["forward"]).result.ok
     assert replay(recorded, rtol=0, atol=0).result.status == "fail"
 

@@ -1,5 +1,6 @@
 """Recording and replaying in the test's own process, and several commands for the price of one start."""
 
+import contextlib
 import io
 import json
 import subprocess
@@ -10,11 +11,11 @@ from unittest import mock
 from paths import HELPERS, SAMPLES
 
 from opparity._cli import golden_runs
-from opparity._cli.request import Request
+from opparity._cli.running import ExecutionOptions, Invocation
+from opparity._cli.sweep import Command
 from opparity._core.settings import settings_from
 from opparity._goldens import folder, schema
-from opparity._pipeline import sources
-from opparity._pipeline.executors import InProcessExecutor
+from opparity._pipeline import user_files
 
 FROZEN = SAMPLES / "goldens_v1"
 SUBJECT = HELPERS / "golden_subject.py"
@@ -26,19 +27,25 @@ class Replayed(NamedTuple):
     missing: list
 
 
-def _request(subjects, impl=None, checks=None, dtypes=None, cases=None, **keywords):
-    sources.load_file.cache_clear()
-    return Request(tuple(map(str, subjects)), impl, settings_from(keywords, checks=checks, dtypes=dtypes, cases=cases))
+def _asked(subjects, impl=None, checks=None, dtypes=None, cases=None, **keywords):
+    for cached in vars(user_files).values():
+        getattr(cached, "cache_clear", lambda: None)()
+    settings = settings_from(keywords, checks=checks, dtypes=dtypes, cases=cases)
+    return Invocation(tuple(map(str, subjects)), impl, settings)
+
+
+def _without_workers():
+    return mock.patch.object(Command, "workers", lambda self, files: contextlib.nullcontext([]))
 
 
 def record(path, *subjects, **settings):
-    with mock.patch.object(golden_runs, "WorkerLane", InProcessExecutor):
-        return golden_runs.record(_request(subjects, **settings), path, 1, io.StringIO())
+    with _without_workers():
+        return golden_runs.record(_asked(subjects, **settings), path, 1, io.StringIO())
 
 
 def replay(path, *subjects, **settings):
-    with mock.patch.object(golden_runs, "WorkerLane", InProcessExecutor):
-        return Replayed(*golden_runs.replay(_request(subjects, **settings), path, 1, None, lambda event: None))
+    with _without_workers():
+        return Replayed(*golden_runs.replay(_asked(subjects, **settings), path, ExecutionOptions(), lambda event: None))
 
 
 def files_of(path, name, kind="operator"):

@@ -17,8 +17,8 @@ from torch import nn
 import opparity
 from opparity._checks import subject as subjects
 from opparity._core.settings import settings_from
-from opparity._locate import operators
-from opparity._locate.recording import record
+from opparity._locate import parts
+from opparity._locate.tracing import trace_of
 
 sys.path.insert(0, str(DEVICES))
 import faulty_backend
@@ -137,7 +137,7 @@ def test_a_replay_gives_each_operator_what_the_model_gave_it():
     model, seen = Awkward(), []
     ids = torch.tensor([1, 4, 2])
     subject = subjects.for_inputs(model, (), {"ids": ids, "scale": 2.0}, None, 0)
-    trace, _ = record(subject, subject.case)
+    trace, _ = trace_of(subject, subject.case)
     model.head.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     model(ids=ids, scale=2.0)
     (head,) = [operation for operation in trace.operations if operation.place.module == "head"]
@@ -152,10 +152,10 @@ def test_only_live_activations_are_kept(monkeypatch):
         return sum(type(item) is torch.Tensor and item.shape == (37, 3) for item in gc.get_objects())
 
     subject = subjects.for_inputs(nn.Sequential(*(nn.Tanh() for _ in range(40))), (torch.randn(37, 3),), {}, None, 0)
-    trace, _ = record(subject, subject.case)
+    trace, _ = trace_of(subject, subject.case)
     assert [alive() for _ in trace.replay(trace.operations[-1:])] <= [3]
-    monkeypatch.setattr(operators, "_BYTES_AT_ONCE", 37 * 3 * 4 * 8)
-    assert [len(helping) for helping in operators._helpings(trace, [trace.operations])] == [8] * 5
+    monkeypatch.setattr(parts, "_BYTES_AT_ONCE", 37 * 3 * 4 * 8)
+    assert [len(chunk) for chunk in parts._chunks(trace, [trace.operations])] == [8] * 5
 
 
 def test_where_non_finite_values_first_appear(plant):

@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import shutil
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,9 +13,9 @@ from run_folders import failing, finding, write_run
 from typer.testing import CliRunner
 
 from opparity import Check, Severity, Status, UsageError, check_op
-from opparity._cli import sweep
 from opparity._cli.main import app
-from opparity._cli.request import Request
+from opparity._cli.running import ExecutionOptions, Invocation
+from opparity._cli.sweep import Command
 from opparity._core import events
 from opparity._core.config import loading, text, writing
 from opparity._core.known import Facts, KnownFailure, Scope
@@ -26,7 +25,7 @@ from opparity._store.folder import RunFolder
 from opparity._store.proposals import entries_for
 from opparity._store.reading import open_run
 from opparity._store.records import Entry, Shard
-from opparity._workers import forkserver
+from opparity._workers import process
 
 pytestmark = pytest.mark.xdist_group("known")
 
@@ -69,13 +68,14 @@ def home(tmp_path_factory):
 def run(home, kernel, known=(), out=None, emit=lambda event: None, timeout=60, **changes):
     entries = (Entry("neg", "neg", home / "kernels.py", kernel),)
     settings = replace(SETTINGS, known=tuple(known), **changes)
-    return sweep_of(Request(settings=settings, entries=entries, timeout=timeout), out, emit)
+    return sweep_of(Invocation(settings=settings, entries=entries, timeout=timeout), out, emit)
 
 
 def sweep_of(request, out=None, emit=lambda event: None):
-    forkserver.start()
+    process.start_server()
     with contextlib.closing(RunFolder(out, resume=True)) if out else contextlib.nullcontext() as store:
-        return sweep.run(request, sweep.ExecutionOptions(1, None, store, time.monotonic()), emit)
+        command = Command(request, ExecutionOptions(1, None, store), emit)
+        return command.run(command.suites())
 
 
 def entries_of(folder):
@@ -196,7 +196,7 @@ def test_an_entry_is_stale_only_when_cases_that_it_covers_passed(home, first, wr
 
 def test_one_shard_cannot_call_stale_what_another_may_fail(home, tmp_path):
     entries = (Entry("abs", "abs"), Entry("neg", "neg", home / "kernels.py", "always_wrong"))
-    request = Request(settings=replace(SETTINGS, cases=20, known=(replace(ANY, op=("*",)),)), entries=entries)
+    request = Invocation(settings=replace(SETTINGS, cases=20, known=(replace(ANY, op=("*",)),)), entries=entries)
     for index in (1, 2):
         placed = replace(request.settings, origin=f"settings from machine {index}")
         result = sweep_of(replace(request, settings=placed, shard=Shard(index, 2)), tmp_path / str(index))

@@ -19,9 +19,9 @@ import pytest
 
 from opparity import UsageError, check_op
 from opparity._catalog.op import REGISTRY
-from opparity._cli import sweep
 from opparity._cli.main import app
-from opparity._cli.request import Request
+from opparity._cli.running import ExecutionOptions, Invocation
+from opparity._cli.sweep import Command
 from opparity._core import events
 from opparity._core.settings import settings_from
 from opparity._pipeline import executors, failures
@@ -29,7 +29,7 @@ from opparity._report.json import of_result
 from opparity._store.folder import RunFolder
 from opparity._store.reading import open_run
 from opparity._store.records import Entry, Shard
-from opparity._workers import forkserver, process
+from opparity._workers import process
 
 pytestmark = pytest.mark.xdist_group("sweeps")
 
@@ -43,7 +43,7 @@ KERNELS = """
 from sibling import LONG
 
 def log1p(x):
-    with open(HELPERS / "calls", "a") as calls:
+    with open(HERE / "calls", "a") as calls:
         print(__file__, file=calls)
     return torch.log1p(x) + (x.numel() > LONG)
 
@@ -51,8 +51,8 @@ def exp(x):
     os.abort()
 
 def sin(x):
-    if (HELPERS / "gate").exists():
-        (HELPERS / "waiting").write_text(f"{os.getpid()} {tempfile.mkdtemp()}")
+    if (HERE / "gate").exists():
+        (HERE / "waiting").write_text(f"{os.getpid()} {tempfile.mkdtemp()}")
         time.sleep(1000)
     return torch.sin(x)
 """
@@ -66,9 +66,10 @@ def kernels(folder, source, *names):
 
 
 def run(request, out=None, jobs=1, scheduler=None, emit=lambda event: None):
-    forkserver.start()
+    process.start_server()
     with contextlib.closing(RunFolder(out, resume=True)) if out else contextlib.nullcontext() as store:
-        return sweep.run(request, sweep.ExecutionOptions(jobs, scheduler, store, time.monotonic()), emit)
+        command = Command(request, ExecutionOptions(jobs, scheduler, store), emit)
+        return command.run(command.suites())
 
 
 def essence(result):
@@ -94,7 +95,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def asked(home):
-    return Request(settings=SETTINGS, entries=kernels(home, KERNELS, "exp", "log1p", "sin"))
+    return Invocation(settings=SETTINGS, entries=kernels(home, KERNELS, "exp", "log1p", "sin"))
 
 
 @pytest.fixture(scope="module")
@@ -228,7 +229,7 @@ def exp(x):
     return torch.exp(x.to("cpu:0"))
 """
     settings = replace(SETTINGS, device="cpu:0", cases=24, shrink=False)
-    result = run(Request(settings=settings, entries=kernels(tmp_path, source, "exp")))
+    result = run(Invocation(settings=settings, entries=kernels(tmp_path, source, "exp")))
     (finding,) = result.findings
     assert "left the device unusable" in finding.message and "device-side assert" in finding.message
     assert 0 < finding.cases == result.counts["crash"] == result.cases - result.counts["pass"] < result.cases
@@ -239,14 +240,14 @@ HANGS = "def exp(x):\n    time.sleep(1000 * (x.numel() > 60))\n    return torch.
 
 def test_a_hang_is_shrunk(tmp_path):
     entries = kernels(tmp_path, HANGS, "exp")
-    (finding,) = run(Request(settings=replace(SETTINGS, cases=8), timeout=0.4, entries=entries)).findings
+    (finding,) = run(Invocation(settings=replace(SETTINGS, cases=8), timeout=0.4, entries=entries)).findings
     assert finding.status == "timeout"
     assert "61 or more elements" in finding.trigger or "64 or more elements" in finding.trigger
 
 
 def test_a_hang_cannot_outlast_the_time_limit(alone, tmp_path):
     began = time.monotonic()
-    result = run(Request(settings=SETTINGS, time=4, entries=kernels(tmp_path, HANGS.replace("> 60", ">= 0"), "exp")))
+    result = run(Invocation(settings=SETTINGS, time=4, entries=kernels(tmp_path, HANGS.replace("> 60", ">= 0"), "exp")))
     assert time.monotonic() - began < 10
     assert not result.ok
 
@@ -254,7 +255,7 @@ def test_a_hang_cannot_outlast_the_time_limit(alone, tmp_path):
 def test_failures_past_the_sample_are_still_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(failures, "FIRST_OF_A_KIND", 10)
     entries = kernels(tmp_path, "def sign(x):\n    return x.sign() + 1\n", "sign")
-    result = run(Request(settings=replace(SETTINGS, cases=60, shrink=False), entries=entries), tmp_path / "run")
+    result = run(Invocation(settings=replace(SETTINGS, cases=60, shrink=False), entries=entries), tmp_path / "run")
     batch = json.loads((tmp_path / "run" / "results.jsonl").read_text().splitlines()[1])
     assert len(batch["failures"]["rows"]) < 30 < result.counts["fail"] == sum(f.cases for f in result.findings)
 
@@ -262,8 +263,8 @@ def test_failures_past_the_sample_are_still_counted(tmp_path, monkeypatch):
 @pytest.mark.parametrize("limit", ["MOST_GROWTH", "MOST_GRAPHS"])
 def test_a_worn_worker_is_replaced(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(process, limit, 0)
-    source = "def exp(x):\n    (HELPERS / f'{os.getpid()}.pid').touch()\n    return x.exp()\n"
-    assert run(Request(settings=SETTINGS, entries=kernels(tmp_path, source, "exp"))).ok
+    source = "def exp(x):\n    (HERE / f'{os.getpid()}.pid').touch()\n    return x.exp()\n"
+    assert run(Invocation(settings=SETTINGS, entries=kernels(tmp_path, source, "exp"))).ok
     assert len(list(tmp_path.glob("*.pid"))) == 2
 
 
@@ -271,7 +272,7 @@ def test_oversized_inputs_are_refused_before_they_are_copied(tmp_path):
     file = tmp_path / "vast.py"
     file.write_text("import torch\nfn = torch.neg\ndef make_inputs():\n    return torch.ones(1).expand(2**40)\n")
     with pytest.raises(UsageError, match=r"vast.py hold 4,096 GiB, and the limit for one case is 1 GiB"):
-        run(Request((str(file),)))
+        run(Invocation((str(file),)))
 
 
 def test_an_oversized_generated_case_is_not_run(unconfirmed, monkeypatch):
@@ -285,7 +286,7 @@ def test_an_oversized_generated_case_is_not_run(unconfirmed, monkeypatch):
 def test_the_repro_of_a_crash_with_out_passes_out(tmp_path):
     source = "def exp(x, out=None):\n    return torch.exp(x) if out is None else os.abort()\n"
     settings = replace(SETTINGS, checks=settings_from({}, checks=["mutation"]).checks, cases=40)
-    (finding,) = run(Request(settings=settings, entries=kernels(tmp_path, source, "exp"))).findings
+    (finding,) = run(Invocation(settings=settings, entries=kernels(tmp_path, source, "exp"))).findings
     assert finding.status == "crash"
     assert "out=out" in finding.repro.read_text()
 
@@ -294,18 +295,18 @@ def test_corrupt_memory_is_blamed_on_the_fatal_call_and_spares_the_rest(tmp_path
     (tmp_path / "corrupting.py").write_text(
         "import os, torch\n"
         "from opparity._catalog import lookup, op\n"
-        "from opparity._judge.judge import Judge\n"
+        "from opparity._checks import trial\n"
         "from dataclasses import replace\n"
         "def neg(x):\n"
         "    if x.numel() > 60:\n"
-        "        Judge.compare = lambda *args, **kwargs: os.abort()\n"
+        "        trial.judge = lambda *args, **kwargs: os.abort()\n"
         "    return torch.neg(x)\n"
         "fatal = lambda case: case.tensors['x'].numel > 60\n"
         "op.REGISTRY['corrupting'] = replace(lookup.find('neg'), name='corrupting', fn=neg, fatal=fatal)\n"
     )
     settings = replace(SETTINGS, cases=24, shrink=False)
     try:
-        request = Request(settings=settings, subjects=("corrupting",), imports=(str(tmp_path / "corrupting.py"),))
+        request = Invocation(settings=settings, subjects=("corrupting",), imports=(str(tmp_path / "corrupting.py"),))
         result = run(request)
     finally:
         REGISTRY.pop("corrupting", None)

@@ -1,23 +1,16 @@
 """`opparity check`."""
 
-import contextlib
-import errno
 import sys
 import time as clock
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from opparity._cli import locate, options
 from opparity._cli.common import Common, with_common_flags
-from opparity._cli.request import Request
+from opparity._cli.running import ExecutionOptions, Invocation, Output, run_folder, started
 from opparity._core.errors import UsageError
-from opparity._store.folder import RunFolder
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @with_common_flags
@@ -58,14 +51,13 @@ def check(
 ) -> None:
     """Check operators on generated inputs, or subject files on their own inputs."""
     began = clock.monotonic()
-    common = common if workload is None else common.without_known_failures()
 
-    def requested(common: Common) -> Request:
+    def requested(common: Common) -> Invocation:
         # The file's operators and time are for a sweep, and `--from` brings calls of its own.
         values, sweeps = common.file.values, workload is None
         own = {"checks": options.listed(checks), "dtypes": options.listed(dtypes), "cases": cases, "shrink": shrink}
-        return Request(
-            tuple(subjects or common.file.ops * sweeps),
+        return Invocation(
+            tuple(subjects or (common.file.ops if sweeps else ())),
             impl,
             common.settings(huge=huge, **own),
             common.imports,
@@ -75,8 +67,8 @@ def check(
         )
 
     # `--resume` alone goes by the run folder, whatever the settings file has become since.
-    alone = resume and common.config is None and requested(replace(common, no_config=True)) == Request()
-    request = Request() if alone else requested(common)
+    alone = resume and common.config is None and requested(replace(common, no_config=True)) == Invocation()
+    asked = Invocation() if alone else requested(common)
     jobs = jobs if alone or scheduler else jobs or common.file.values.get("jobs")
     if bench and (scheduler or workload):
         raise UsageError("--bench times operators and subject files on this machine: no --scheduler or --from.")
@@ -85,59 +77,26 @@ def check(
             raise UsageError(
                 "--from runs on this machine and keeps no run folder, so it takes no --resume or --scheduler."
             )
-        raise locate.check_workload(workload, request, out, as_json)
+        raise locate.check_workload(workload, asked, out, as_json)
     if resume and out is None:
         raise UsageError("--resume needs --out DIR, the folder of the run to continue.")
 
-    with _run_folder(out, resume) as store, options.own_stdout() as stdout:
+    advice = f" The results so far are kept; continue with: opparity check --out {out} --resume" if out else ""
+    with run_folder(out, resume) as store:
         if store and alone:
             if store.earlier is None:
                 raise UsageError(f"{out} holds no run to resume.")
-            request = Request.of(store.earlier)
-        if scheduler is None:
-            from opparity._workers import forkserver
+            asked = Invocation.of(store.earlier)
+        with started(advice, local=scheduler is None) as stdout:
+            from opparity._cli.sweep import Command
+            from opparity._report import timings
 
-            forkserver.start_for_command()
-
-        from opparity._cli import sweep, timing
-        from opparity._report import json, timings
-        from opparity._report.terminal import Terminal
-
-        endless = request.time is not None and request.settings.cases is None
-        with Terminal(stdout, as_json, endless) as terminal:
-            means = sweep.ExecutionOptions(jobs, scheduler, store, began)
-            result, times = timing.run(request, means, terminal) if bench else (sweep.run(request, means, terminal), [])
-        if bench:
-            print(f"\n{timings.table(times)}", file=sys.stderr if as_json else stdout, flush=True)
-        terminal.conclude(result)
-        if as_json:
-            options.print_json(json.of_result(result) | ({"bench": timings.as_json(times)} if bench else {}), stdout)
+            output = Output(stdout, as_json, endless=asked.time is not None and asked.settings.cases is None)
+            with output.terminal:
+                command = Command(asked, ExecutionOptions(jobs, scheduler, store, began), output.terminal)
+                result = command.run(suites := command.suites())
+                result, times = command.timed(suites, result) if bench else (result, [])
+            if bench:
+                print(f"\n{timings.table(times)}", file=sys.stderr if as_json else stdout, flush=True)
+            output.conclude(result, **({"bench": timings.as_json(times)} if bench else {}))
     raise options.exit_with(result.status)
-
-
-@contextlib.contextmanager
-def _run_folder(out: Path | None, resume: bool) -> Iterator[RunFolder | None]:
-    """Also says why a run stopped short, and how to go on."""
-    store = None if out is None else RunFolder(out.expanduser(), resume)
-    advice = f" The results so far are kept; continue with: opparity check --out {out} --resume" * bool(store)
-    try:
-        yield store
-    except UsageError:
-        if store:
-            store.give_up()
-        raise
-    except KeyboardInterrupt:
-        print(f"opparity: interrupted.{advice}", file=sys.stderr)
-        raise Exit(130) from None
-    except OSError as error:
-        if error.errno in _NO_ROOM:
-            cause = f"there is no room to write in {error.filename or out or 'the output'} ({error.strerror})"
-        elif isinstance(error, ConnectionError | InterruptedError) and error.errno is None:
-            cause = str(error)
-        else:
-            raise
-        print(f"opparity: the run stopped, because {cause}.{advice}", file=sys.stderr)
-        raise Exit(3) from None
-    finally:
-        if store:
-            store.close()

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,12 +35,6 @@ class Common:
     def timeout(self, typed: str | None) -> float:
         return self.file.timeout if typed is None else options.seconds(typed, "--timeout")
 
-    def without_known_failures(self) -> "Common":
-        """For a model, whose faults are wanted whether they are known or not."""
-        twin = replace(self)
-        vars(twin)["file"] = replace(self.file, values={**self.file.values, "known": ()})
-        return twin
-
     def settings(self, **own: Any) -> Settings:
         """`own` are the settings for which the command has flags of its own. The file fills in those that are None."""
         return self.file.settings(self.keywords, self.fail_on_stale, **own)
@@ -59,7 +53,12 @@ def _common(
     rtol: Annotated[float | None, Option(metavar="R", help="Replace the envelope with a relative tolerance.")] = None,
     atol: Annotated[float | None, Option(metavar="A", help="Replace the envelope with an absolute tolerance.")] = None,
     fail_on: Annotated[
-        str | None, Option(metavar="S", help="The mildest severity that fails: imprecise (the default), edge or wrong.")
+        str | None,
+        Option(
+            metavar="S",
+            help="The mildest severity that fails the run: open, imprecise (the default), edge or wrong. "
+            "`open` also makes findings of results that PyTorch leaves open.",
+        ),
     ] = None,
     engines: Annotated[
         bool | None, Option("--engines/--no-engines", help="Use oneDNN and cuDNN (the default), or switch them off.")

@@ -24,11 +24,11 @@ def diff(
 
     from opparity._report.diff import views
     from opparity._report.diff.comparison import compare
-    from opparity._store.survey import open_survey
+    from opparity._store.details import open_details
 
     sides = _folders(before), _folders(after)
     outputs.verify({} if markdown is None else {"--markdown": markdown}, as_json, [*sides[0], *sides[1]])
-    comparison = compare(*map(open_survey, sides))
+    comparison = compare(*map(open_details, sides))
     if as_json:
         options.print_json(views.as_json(comparison), sys.stdout)
     elif markdown != outputs.STDOUT:

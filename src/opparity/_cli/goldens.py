@@ -1,8 +1,6 @@
 """`opparity record` and `opparity replay`."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -11,11 +9,10 @@ from typer import Argument, Exit, Option
 
 from opparity._cli import options
 from opparity._cli.common import Common, with_common_flags
-from opparity._cli.request import Request
+from opparity._cli.running import ExecutionOptions, Invocation, Output, run_folder, started
 from opparity._core.errors import UsageError
 from opparity._core.settings import Settings, settings_from
 from opparity._core.vocabulary import Check, Status
-from opparity._store.folder import RunFolder
 from opparity._store.reading import HEADER
 
 _SUBJECTS = "OP | GLOB | @FAMILY | FILE.py"
@@ -46,12 +43,11 @@ def record(
     settings = settings_from({"seed": seed}, checks=options.listed(checks), dtypes=options.listed(dtypes), cases=cases)
     # The rest of a settings file describes what is on trial, and a recording is of the reference.
     common = Common({}, tuple(imports or ()), config, no_config)
-    request = Request(tuple(subjects), None, _stored_checks(settings, checks), common.imports, common.timeout(timeout))
-    with _explained(f" {out} is as it was."), options.own_stdout() as stdout:
-        _start_workers()
+    asked = Invocation(tuple(subjects), None, _stored_checks(settings, checks), common.imports, common.timeout(timeout))
+    with started(f" {out} is as it was.") as stdout:
         from opparity._cli import golden_runs
 
-        summary = golden_runs.record(request, out.expanduser(), jobs, sys.stderr if as_json else stdout)
+        summary = golden_runs.record(asked, out.expanduser(), jobs, sys.stderr if as_json else stdout)
         if as_json:
             options.print_json(summary, stdout)
     raise Exit(0 if summary["status"] is Status.PASS else 3)
@@ -80,20 +76,16 @@ def replay(
         raise UsageError("--impl needs exactly one operator, the one that it implements.")
     if out is not None and out.expanduser().resolve().is_relative_to(folder.expanduser().resolve()):
         raise UsageError(f"--out {out} would mix a run with the goldens in {folder}. Name a folder outside it.")
-    request = Request(tuple(subjects or ()), impl, settings, common.imports, common.timeout(timeout))
-    with _explained(""), _run_folder(out) as store, options.own_stdout() as stdout:
-        _start_workers()
+    if out is not None and (out.expanduser() / HEADER).exists():
+        raise UsageError(f"{out} already holds a run. Name another folder.")
+    asked = Invocation(tuple(subjects or ()), impl, settings, common.imports, common.timeout(timeout))
+    with run_folder(out) as store, started() as stdout:
         from opparity._cli import golden_runs
-        from opparity._report import json
-        from opparity._report.terminal import Terminal
 
-        jobs = jobs or common.file.values.get("jobs")
-        with Terminal(stdout, as_json) as terminal:
-            result, damaged, missing = golden_runs.replay(request, folder.expanduser(), jobs, store, terminal)
-        terminal.conclude(result)
-        if as_json:
-            names = [damage.path.name for damage in damaged]
-            options.print_json(json.of_result(result) | {"damaged": names, "missing": missing}, stdout)
+        output, how = Output(stdout, as_json), ExecutionOptions(jobs or common.file.values.get("jobs"), store=store)
+        with output.terminal:
+            result, damaged, missing = golden_runs.replay(asked, folder.expanduser(), how, output.terminal)
+        output.conclude(result, damaged=[damage.path.name for damage in damaged], missing=missing)
     for damage in damaged:
         print(f"opparity: in {folder}, {damage}. Restore it, or record it again.", file=sys.stderr)
     raise Exit(2) if damaged and result.status is not Status.FAIL else options.exit_with(result.status)
@@ -109,41 +101,3 @@ def _stored_checks(settings: Settings, typed: list[str] | None) -> Settings:
             "Random calls are stored with their generator's state, and judged by the other checks."
         )
     return replace(settings, checks=settings.checks - _NOT_STORED)
-
-
-def _start_workers() -> None:
-    from opparity._workers import forkserver
-
-    forkserver.start_for_command()
-
-
-@contextlib.contextmanager
-def _run_folder(out: Path | None) -> Iterator[RunFolder | None]:
-    if out is None:
-        yield None
-        return
-    if (out.expanduser() / HEADER).exists():
-        raise UsageError(f"{out} already holds a run. Name another folder.")
-    with contextlib.closing(RunFolder(out.expanduser(), resume=False)) as store:
-        try:
-            yield store
-        except UsageError:
-            store.give_up()
-            raise
-
-
-@contextlib.contextmanager
-def _explained(state: str) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        print(f"opparity: interrupted.{state}", file=sys.stderr)
-        raise Exit(130) from None
-    except OSError as error:
-        if error.errno is None:
-            raise
-        print(
-            f"opparity: stopped, because {error.filename or 'a file'} cannot be written: {error.strerror}.",
-            file=sys.stderr,
-        )
-        raise Exit(3) from None

@@ -1,10 +1,7 @@
 """`opparity locate`, and the part of `opparity check` that starts from a workload."""
 
-import contextlib
-import runpy
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,16 +9,13 @@ from typer import Argument, Exit, Option
 
 from opparity._cli import options
 from opparity._cli.common import Common, with_common_flags
-from opparity._cli.request import Request
-from opparity._core.errors import UsageError, summary
-from opparity._core.result import Result
+from opparity._cli.running import ExecutionOptions, Invocation, Output, started
+from opparity._core.errors import UsageError
 from opparity._store import model
 
 if TYPE_CHECKING:
-    from opparity._cases.case import Case
+    from opparity._locate.calls import Calls
     from opparity._locate.chart import Chart
-    from opparity._pipeline.context import RunContext
-    from opparity._pipeline.executors import Executor
 
 
 @with_common_flags
@@ -36,110 +30,58 @@ def locate(
     common: Common,
 ) -> None:
     """Find the operators, modules and lines that make a model's results wrong."""
-    settings = common.without_known_failures().settings(shrink=shrink)
-    path, limit = options.existing_file(file), options.seconds(timeout, "--timeout")
-    out = _folder(out)
+    settings, path = common.settings(shrink=shrink), options.existing_file(file)
+    asked = Invocation(settings=settings, imports=common.imports, timeout=options.seconds(timeout, "--timeout"))
 
-    def work(context: "RunContext", executor: "Executor", chart: "Chart | None") -> Result:
-        from opparity._locate import locating
-        from opparity._pipeline.findings import ReproFolder
+    def suite(chart: "Chart | None") -> "Calls":
+        from opparity._locate.locating import Model
         from opparity._pipeline.sources import Source
 
-        def say(stage: str) -> None:
-            print(f"{stage}...", file=sys.stderr)
+        return Model(Source(file=path), backward, lambda stage: print(f"{stage}...", file=sys.stderr), chart)
 
-        return locating.locate(Source(file=path), context, executor, ReproFolder(out), backward, say, chart)
-
-    raise _report(work, path, Request(settings=settings, imports=common.imports, timeout=limit), out, as_json)
+    raise _run(suite, path, asked, out, as_json)
 
 
-def check_workload(file: str, request: Request, out: Path | None, as_json: bool) -> Exit:
-    settings, path = request.settings, options.existing_file(file)
-    if request != replace(Request(), settings=settings, imports=request.imports, timeout=request.timeout):
+def check_workload(file: str, asked: Invocation, out: Path | None, as_json: bool) -> Exit:
+    settings, path = asked.settings, options.existing_file(file)
+    if asked != Invocation(settings=settings, imports=asked.imports, timeout=asked.timeout):
         raise UsageError(
             "--from checks the calls that its file makes, so it takes no operator, --impl, --time or --shard."
         )
     if settings.huge:
         raise UsageError("--from keeps the shapes that its file uses, so it takes no --huge.")
-    out = _folder(out)
 
-    def work(context: "RunContext", executor: "Executor", chart: "Chart | None") -> Result:
-        from opparity._locate import harvesting
-        from opparity._pipeline import plan
-        from opparity._pipeline.findings import ReproFolder
+    def suite(chart: "Chart | None") -> "Calls":
+        from opparity._locate.harvesting import Workload, calls_of_file
 
-        plan.dtypes_named(settings.dtypes or ())
-        return harvesting.check(_calls_of(path, settings.seed), context, executor, ReproFolder(out), chart)
+        return Workload(calls_of_file(path, settings.seed), path.name, chart)
 
-    return _report(work, path, request, out, as_json)
+    return _run(suite, path, asked, out, as_json)
 
 
-def _folder(out: Path | None) -> Path | None:
-    out = out and out.expanduser()
-    options.verify_folder(out)
-    return out
-
-
-def _report(
-    work: Callable[["RunContext", "Executor", "Chart | None"], Result],
-    path: Path,
-    request: Request,
-    out: Path | None,
-    as_json: bool,
+def _run(
+    make_suite: Callable[["Chart | None"], "Calls"], path: Path, asked: Invocation, out: Path | None, as_json: bool
 ) -> Exit:
     """The target runs in a worker, so that a crash is a finding."""
-    with options.own_stdout() as stdout:
-        from opparity._workers import forkserver
-
-        forkserver.start_for_command()
-
-        from opparity._cli import sweep
+    # The user's code may change the working folder.
+    out = out and out.expanduser().absolute()
+    options.verify_folder(out)
+    with started() as stdout:
+        from opparity._cli.sweep import Command
         from opparity._locate.chart import Chart
-        from opparity._pipeline.context import RunContext
-        from opparity._pipeline.isolation import SubprocessExecutor
         from opparity._pipeline.sources import Source
-        from opparity._report import json
-        from opparity._report.terminal import Terminal
+        from opparity._pipeline.suites import Suite
+        from opparity._workers.file_bundle import digests
 
-        context, chart = RunContext(request.settings, request.imports, request.timeout), Chart()
-        header = sweep.header_of(request, [Source(file=path)], {path: path.read_bytes()}, context)
-        with contextlib.closing(SubprocessExecutor(context)) as executor:
-            result = work(context, executor, chart if out else None)
-        Terminal(stdout, as_json).review({path.name: result.counts}, result)
-        if as_json:
-            options.print_json(json.of_result(result), stdout)
+        output, chart = Output(stdout, as_json), Chart()
+        command = Command(asked, ExecutionOptions(jobs=1), output.terminal, out)
+        header = command.header([Suite(Source(file=path))], digests({path: path.read_bytes()}))
+        result = command.run([make_suite(chart if out else None)])
+        output.conclude(result)
         if out:
+            scopes = {claim.finding.id: claim.scopes for _, claim in command.pipeline.totals.records() if claim.finding}
             try:
-                model.write(out, header, result, chart.cells, chart.path)
+                model.write(out, header, result, chart.cells, chart.path, scopes)
             except OSError as error:
                 print(f"opparity: {out / model.FILE} could not be written: {error.strerror}.", file=sys.stderr)
     return options.exit_with(result.status)
-
-
-def _calls_of(path: Path, seed: int) -> list["Case"]:
-    """A subject file gives the calls of `fn`. Any other file is run as a script."""
-    import torch
-
-    from opparity._locate import harvesting
-    from opparity._pipeline.sources import Source
-    from opparity._pipeline.user_files import refuse_other_encodings
-
-    refuse_other_encodings(path)
-    collector = harvesting.Collector()
-    torch.manual_seed(seed)
-    try:
-        if {"fn", "make_inputs"} <= set(compile(path.read_bytes(), path, "exec").co_names):
-            harvesting.run_subject(Source(file=path).load(seed), collector)
-        else:
-            sys.argv, sys.path[:0] = [str(path)], [str(path.parent)]
-            # The script may change the folder, in which `--out` and `--import` are looked for.
-            with contextlib.chdir(Path.cwd()), collector.collecting():
-                runpy.run_path(str(path), run_name="__main__")
-    except UsageError:
-        raise
-    except SystemExit as stop:
-        if stop.code:
-            raise UsageError(f"{path} exited with {stop.code!r}, so its calls may be incomplete.") from None
-    except Exception as error:
-        raise UsageError(f"{path} raised {summary(error)}. Run it by itself to see where.") from None
-    return collector.calls

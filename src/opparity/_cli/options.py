@@ -14,9 +14,9 @@ from typing import Annotated, Any, TextIO
 import typer
 from typer import Option
 
-from opparity._core.durations import seconds as seconds
 from opparity._core.errors import UsageError, unusable_out
 from opparity._core.settings import DEFAULT_TIMEOUT
+from opparity._core.settings import seconds as seconds
 from opparity._core.vocabulary import Status
 from opparity._store.records import Shard
 

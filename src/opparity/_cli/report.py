@@ -9,10 +9,11 @@ from typer import Argument, Option
 
 from opparity._cli import options, outputs
 from opparity._core.errors import UsageError
+from opparity._core.files import replace_file
 from opparity._report import json
 
 if TYPE_CHECKING:
-    from opparity._store.survey import Survey
+    from opparity._store.details import RunDetails
 
 PAGE = "report.html"
 
@@ -28,8 +29,8 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Show the results of a run, finished or not, and write them as a page. The exit status is the run's."""
+    from opparity._store.details import open_details
     from opparity._store.reading import with_shards
-    from opparity._store.survey import open_survey
 
     named = [folder.expanduser() for folder in folders]
     folders = with_shards(named)
@@ -39,50 +40,43 @@ def report(
     flags = {"--html": html, "--junit": junit, "--markdown": markdown}
     wanted = {flag: name for flag, name in flags.items() if name is not None}
     outputs.verify(wanted, as_json, folders)
-    survey = open_survey(folders)
-    texts = {flag: _rendered(flag, survey, finding) for flag in wanted}
+    run = open_details(folders)
+    texts = {flag: _rendered(flag, run, finding) for flag in wanted}
     if as_json:
-        options.print_json(json.of_result(survey.result), sys.stdout)
+        options.print_json(json.of_result(run.result), sys.stdout)
     elif outputs.STDOUT not in wanted.values():
-        _print(survey)
+        _print(run)
     for flag, name in wanted.items():
         outputs.write(flag, name, texts[flag])
     if not (wanted or as_json):
-        _leave_page(survey, (named[0] if named[0].is_dir() else named[0].parent) / PAGE)
-    raise options.exit_with(survey.result.status)
+        _leave_page(run, (named[0] if named[0].is_dir() else named[0].parent) / PAGE)
+    raise options.exit_with(run.result.status)
 
 
-def _rendered(flag: str, survey: "Survey", finding: str | None = None) -> str:
+def _rendered(flag: str, run: "RunDetails", finding: str | None = None) -> str:
     from opparity._report import html, junit, markdown
 
     if flag == "--markdown":
-        return markdown.summary(survey) if finding is None else markdown.bug_report(survey, survey.finding(finding))
-    return html.render(survey) if flag == "--html" else junit.render(survey)
+        return markdown.summary(run) if finding is None else markdown.bug_report(run, run.finding(finding))
+    return html.render(run) if flag == "--html" else junit.render(run)
 
 
-def _print(survey: "Survey") -> None:
+def _print(run: "RunDetails") -> None:
     from opparity._report.terminal import Terminal
 
     with options.own_stdout() as stdout:
-        counts = {name: row.counts for name, row in survey.rows.items() if row.squares or row.finished}
-        Terminal(stdout).review(counts, survey.result)
+        counts = {name: row.counts for name, row in run.rows.items() if row.dtypes or row.finished}
+        Terminal(stdout).review(counts, run.result)
 
 
-def _leave_page(survey: "Survey", path: Path) -> None:
+def _leave_page(run: "RunDetails", path: Path) -> None:
     """Nobody named this file, so it replaces only a page of ours, follows no link, and may fail."""
     from opparity._core.document import MARK
 
-    partial = path.with_name(f"{PAGE}.{os.getpid()}.partial")
     try:
         if os.path.lexists(path) and not (path.is_file() and MARK.encode() in _start_of(path)):
             raise FileExistsError(None, "it exists, and opparity did not write it")
-        file = partial.open("xb")
-        try:
-            with file:
-                file.write(_rendered("--html", survey).encode(errors="backslashreplace"))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path, _rendered("--html", run).encode(errors="backslashreplace"))
     except OSError as error:
         print(f"opparity: {path} was not written: {error.strerror}. --html FILE puts it elsewhere.", file=sys.stderr)
     else:

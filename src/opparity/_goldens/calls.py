@@ -1,6 +1,5 @@
 """A case to and from its stored form, and the limits on what a stored case may call."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +24,8 @@ from opparity._cases.values import values_of
 from opparity._catalog import lookup
 from opparity._goldens import schema
 from opparity._goldens.arrays import Reader, Writer
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.sources import Source
 
 _OTHER_STEPS = {"getitem", "relu", "t", "_foreach_add_", "_foreach_copy_", "_foreach_mul_", "Tensor.clamp_min_"}
 _OTHER_STEPS |= {"Tensor.relu_"}
@@ -159,10 +160,12 @@ def load_call(call: schema.Call, golden: schema.Golden, reader: Reader) -> Case:
     return case
 
 
-def kinds_of(objects: Sequence[Any]) -> list[str]:
-    """A subject file's arguments that are not data stay in the file. The golden only says what they are."""
-    names = (_CLASS + each.__name__ if isinstance(each, type) else type(each).__name__ for each in objects)
-    return [schema.printable(name) for name in names]
+def arguments_of(context: RunContext, source: Source) -> tuple[list[str], set[str | bytes]]:
+    """The kinds of a subject file's arguments that are not data, which stay in the file, and the texts in the rest."""
+    subject = context.subject(source)
+    assert subject.case is not None
+    names = (_CLASS + each.__name__ if isinstance(each, type) else type(each).__name__ for each in subject.objects)
+    return [schema.printable(name) for name in names], texts_in(subject.case)
 
 
 def texts_in(case: Case) -> set[str | bytes]:

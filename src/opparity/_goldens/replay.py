@@ -1,140 +1,251 @@
-"""The work of replaying a selection of goldens. It leaves the same records as a sweep."""
+"""A golden as a suite: its stored cases, fitted to the target and judged against the stored evidence."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import multiprocessing
+import random
+import re
+import resource
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from msgspec import structs
-
-from opparity._cases.case import Case
+from opparity._cases.case import Case, dtype_name
+from opparity._cases.choosers import Chooser
+from opparity._cases.generate import Space
+from opparity._cases.values import extreme, values_of
 from opparity._checks.assess import digest
 from opparity._checks.outcome import Outcome
-from opparity._core import events
+from opparity._checks.runner import Watch
 from opparity._core.errors import UsageError
-from opparity._core.result import Result
+from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
-from opparity._goldens import calls, causes, folder
+from opparity._explain import edits
+from opparity._explain.causes import Cause
+from opparity._explain.conditions import Trigger
+from opparity._explain.shrink_cache import Evaluate
+from opparity._goldens import calls, folder, judging
 from opparity._goldens.examples import Example
-from opparity._goldens.folder import Damaged, Loaded
-from opparity._goldens.lanes import spread
-from opparity._goldens.replayer import CHECKS, Replay, checks_for, fitted
-from opparity._goldens.selection import Entry
-from opparity._pipeline import known, plan
-from opparity._pipeline.batches import batch_of
-from opparity._pipeline.context import Request, RunContext, filed
+from opparity._goldens.folder import Damaged, Files, Loaded
+from opparity._pipeline import plan
+from opparity._pipeline.batches import filed
+from opparity._pipeline.context import Job, Request, RunContext
 from opparity._pipeline.executors import Executor
-from opparity._pipeline.run_log import RunLog, RunState
+from opparity._pipeline.failures import FailureSample
+from opparity._pipeline.known import KnownFailures
+from opparity._pipeline.plan import Plan
 from opparity._pipeline.sources import Source
-from opparity._store.records import Batch, FindingRecord, Finished, Planned
+from opparity._pipeline.suites import Suite
+from opparity._pipeline.triage import Triage
+from opparity._store.records import FindingRecord
 
-_CASES_IN_A_TASK = 200
-_BYTES_IN_A_TASK = 256 * 2**20
+_CASES_IN_A_JOB, _BYTES_IN_A_JOB = 200, 256 * 2**20
+_SPARE_BYTES, _COPIES = 4 * 2**30, 100
+_GIVEN_LIMIT = resource.getrlimit(resource.RLIMIT_DATA)
 
 
 @dataclass(frozen=True)
-class _Done:
-    batch: Batch
-    claims: tuple[FindingRecord, ...] = ()
-    damage: Damaged | None = None
+class _Stored:
+    case: Case
+    """As the target gets it."""
+    example: Example
+    adapted: bool
+    """Whether it has lost its strides, form or backward pass. What it does to its inputs then cannot be compared."""
 
 
-def run(
-    entries: Sequence[Entry], shared: RunState, executors: Sequence[Executor], notes: Sequence[str]
-) -> tuple[Result, list[Damaged]]:
-    run_log, damaged = RunLog([entry.source.name for entry in entries], shared), []
-    shared.emit(events.Planned(sum(entry.cases for entry in entries)))
-    for done in spread(lambda entry, executor: _replay(entry, shared, executor), entries, executors):
-        name, drawn = done.batch.subject, done.batch.drawn
-        damaged += [done.damage] if done.damage else []
-        run_log.write(Planned(name, drawn, notes=(str(done.damage),) * bool(done.damage)))
-        run_log.write(structs.replace(done.batch, elapsed=run_log.elapsed))
-        run_log.write(Finished(name, drawn, run_log.elapsed, done.claims))
-        findings = tuple(claim.finding for claim in done.claims if claim.finding)
-        shared.emit(events.Judged(name, drawn))
-        shared.emit(events.Finished(name, dict(run_log.totals.tallies[name].counts), findings))
-    return run_log.totals.result(shared.context.settings, notes), sorted(damaged, key=str)
+@dataclass
+class Replay(Suite):
+    stem: str = ""
+    files: Files = field(default_factory=dict)
+    obstacle: Damaged | str | None = None
+    """Why it cannot be replayed."""
+    cases: int = 0
+    checksum: str = ""
+    origin: str = ""
+    only_errors: bool = False
+    """Whether it was recorded for the errors check alone."""
+    shrinks = merges = False
 
+    def __post_init__(self) -> None:
+        self._stored: dict[Hashable, _Stored] = {}
+        self._left_out: list[Outcome] = []
+        self._passed: list[list[str]] = []
 
-def _replay(entry: Entry, shared: RunState, executor: Executor) -> _Done:
-    began, source, context = time.monotonic(), entry.source, shared.context
-    if isinstance(entry.obstacle, str):
-        return _Done(
-            batch_of(source.name, 0, [Outcome(Status.UNSUPPORTED, reason=entry.obstacle)] * entry.cases, set())
-        )
-    try:
-        if entry.obstacle:
-            raise entry.obstacle
-        loaded = folder.load(entry.stem, entry.files)
-    except Damaged as damage:
-        return _Done(
-            batch_of(source.name, 0, [Outcome(Status.ERROR, reason="its golden is damaged")], set()), (), damage
-        )
-    checks = checks_for(context.settings, context.target)
-    pairs, left_out = _chosen(loaded, source, context, executor, checks)
-    outcomes = [outcome for part in _parts(pairs) for outcome in executor.evaluate(_job(source, checks, part))]
-    request = Request(source, checks, tuple(case for case, _ in pairs))
-    outcomes, tried = known.sifted(outcomes, request, source.name, context.settings, executor)
-    batch = batch_of(source.name, 0, [*outcomes, *left_out], set())
-    batch = structs.replace(batch, seconds=round(time.monotonic() - began, 4), failures=None, tried=tried)
+    def plan(self, executor: Executor, until: float | None) -> Plan:
+        checks = plan.checks_for(executor.context.settings, executor.context.target) & judging.CHECKS
+        if self.obstacle is None:
+            try:
+                self._choose(folder.load(self.stem, self.files), checks, executor)
+            except Damaged as damage:
+                self.obstacle = damage
+        if isinstance(self.obstacle, Damaged):
+            self._left_out = [Outcome(Status.ERROR, reason="its golden is damaged")]
+        elif self.obstacle:
+            self._left_out = [Outcome(Status.UNSUPPORTED, reason=self.obstacle)] * self.cases
+        cases = tuple(stored.case for stored in self._stored.values())
+        notes = (str(self.obstacle),) if self.obstacle else ()
+        return Plan(checks, cases=cases, budget=len(cases) + len(self._left_out), notes=notes)
 
-    def alone(case: Case) -> Outcome:
-        return executor.evaluate(_job(source, checks, [pair for pair in pairs if pair[0] is case]))[0]
+    def search(self, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
+        outcomes = super().search(executor, request, known)
+        if any(outcome.failure for outcome in outcomes):
+            pairs = zip(self._stored.values(), outcomes, strict=True)
+            self._passed = [_traits(stored.case) for stored, outcome in pairs if outcome.status is Status.PASS]
+        return [*outcomes, *self._left_out]
 
-    judged = [(case, outcome) for (case, _), outcome in zip(pairs, outcomes, strict=True)]
-    return _Done(batch, causes.claims(source, judged, alone, shared, executor))
+    def evaluate(self, executor: Executor, request: Request) -> list[Outcome]:
+        keys = list(map(_key, executor.context.cases(request)))
+        outcomes: dict[Hashable, Outcome] = {}
+        for part in _parts([self._stored[key] for key in keys if key in self._stored]):
+            checks = request.checks - {Check.MUTATION} if part[0].adapted else request.checks
+            cases = tuple(stored.case for stored in part)
+            job = _ReplayJob(self.source, checks, cases, scope=request.scope, stored=tuple(part))
+            outcomes |= zip(map(_key, cases), executor.evaluate(job), strict=True)
+        return [outcomes.get(key, Outcome(None, reason="it is not stored")) for key in keys]
 
+    def claims(self, triage: Triage, sample: FailureSample) -> list[FindingRecord]:
+        claims = super().claims(triage, sample)
+        # A folder may hold more goldens than fit in memory.
+        self._stored.clear()
+        return claims
 
-def _chosen(
-    loaded: Loaded, source: Source, context: RunContext, executor: Executor, checks: frozenset[Check]
-) -> tuple[list[tuple[Case, Example]], list[Outcome]]:
-    """The cases to run, and the outcomes of the others. What the user's own flags leave out is not a case."""
-    settings, op = context.settings, source.entry
-    dtypes = plan.dtypes_named(settings.dtypes) if settings.dtypes and op else None
-    if op is None:
-        _verify_arguments(loaded, source, executor)
-    pairs: list[tuple[Case, Example]] = []
-    left_out: list[Outcome] = []
-    for example in loaded.examples:
-        case = example.case
-        if dtypes and case.dtype is not None and case.dtype not in dtypes:
-            continue
-        foreign = op is not None and case.form not in op.forms
-        fit = "the catalog does not have this form" if foreign else fitted(case, checks, context.target, source)
-        if isinstance(fit, Case):
-            pairs.append((fit, example))
+    def presented(self, source: Source, cause: Cause, evaluate: Evaluate) -> tuple[Source, Cause]:
+        """Stored cases cannot be shrunk, so the trigger comes from comparing them with each other."""
+        trigger = _trigger([_traits(member.case) for member in cause.members], self._passed)
+        if cause.failure.company:
+            trigger = f"compiled in one graph with other calls; {trigger}"
+        return source, replace(cause, trigger=Trigger(otherwise=trigger))
+
+    def _choose(self, loaded: Loaded, checks: frozenset[Check], executor: Executor) -> None:
+        """Fits each stored case to the target. What the user's own flags leave out is not a case."""
+        context, op = executor.context, self.source.entry
+        settings, space = context.settings, plan.space_for(self.source, checks, context)
+        dtypes = plan.dtypes_named(settings.dtypes) if settings.dtypes and op else None
+        declined = Status.UNSUPPORTED if settings.checks is None or settings.checks >= judging.CHECKS else None
+        if op is None:
+            self._verify_arguments(loaded, executor)
+        for example in loaded.examples:
+            case = example.case
+            if dtypes and case.dtype is not None and case.dtype not in dtypes:
+                continue
+            fit = "the catalog does not have this form" if op and case.form not in op.forms else fitted(case, space)
+            if isinstance(fit, str):
+                self._left_out.append(filed(Outcome(declined, digest(case), reason=fit), case))
+                continue
+            placed = fit if fit.invalid else context.target.place(Chooser({}, random.Random(case.seed)), fit)
+            # Of a subject file's cases, the one that is measured is the user's own call.
+            placed = replace(placed, given=op is None and case.measure)
+            # A file's variants may differ in nothing but what the target does not take.
+            self._stored.setdefault(_key(placed), _Stored(placed, example, adapted=fit is not case))
+
+    def _verify_arguments(self, loaded: Loaded, executor: Executor) -> None:
+        objects, texts = executor.call(calls.arguments_of, self.source)
+        if objects != loaded.golden.objects:
+            before, now = (", ".join(kinds) or "none" for kinds in (loaded.golden.objects, objects))
+            cause = f"its arguments that are not data were {before}, and are now {now}"
+        elif others := [text for example in loaded.examples for text in calls.texts_in(example.case) - texts]:
+            cause = f"the golden would pass it the text {others[0]!r:.80}, which make_inputs() does not"
         else:
-            status = Status.UNSUPPORTED if settings.checks is None or settings.checks >= CHECKS else None
-            left_out.append(filed(Outcome(status, digest(case), reason=fit), case))
-    return pairs, left_out
+            return
+        advice = "Restore that argument, or record it again."
+        raise UsageError(f"{self.source.name} does not fit its golden: {cause}. {advice}")
 
 
-def _verify_arguments(loaded: Loaded, source: Source, executor: Executor) -> None:
-    objects, texts = executor.call(_arguments_now, source)
-    if objects != loaded.golden.objects:
-        before, now = (", ".join(kinds) or "none" for kinds in (loaded.golden.objects, objects))
-        cause = f"its arguments that are not data were {before}, and are now {now}"
-    elif others := [text for example in loaded.examples for text in calls.texts_in(example.case) - texts]:
-        cause = f"the golden would pass it the text {others[0]!r:.80}, which make_inputs() does not"
-    else:
+def fitted(case: Case, space: Space) -> Case | str:
+    """The case without whatever `check` would not generate in this space, or why nothing is left of it."""
+    if case.invalid is not None:
+        return case if space.invalid else "an invalid call needs the errors check"
+    if case.backward is not None and case.backward.mode not in space.modes:
+        case = replace(edits.without_backward(case), producer=None)
+    if case.form not in space.forms or (case.out_layout != "contiguous" and (space.producers or not space.layouts)):
+        kwargs = {name: value for name, value in case.kwargs.items() if name != "out"}
+        case = replace(case, form="function", kwargs=kwargs, out_layout="contiguous")
+    if case.strided and not space.layouts:
+        case = case.map(lambda _, tensor: tensor if tensor.given else tensor.laid_out("contiguous"))
+    return case if space.plain or case.strided or case.backward else "none of the checks applies to it"
+
+
+def _key(case: Case) -> Hashable:
+    """Tells a golden's cases apart, also after they have been to a worker and back."""
+    return case.signature, case.backward, case.seed, tuple(tensor.values for tensor in case.tensors.values())
+
+
+def _parts(cases: Sequence[_Stored]) -> Iterator[list[_Stored]]:
+    """Jobs of a bounded size, in each of which all cases are adapted or none."""
+    for adapted in (False, True):
+        part: list[_Stored] = []
+        for stored in (stored for stored in cases if stored.adapted is adapted):
+            if len(part) >= _CASES_IN_A_JOB or sum(other.example.size for other in part) > _BYTES_IN_A_JOB:
+                yield part
+                part = []
+            part.append(stored)
+        if part:
+            yield part
+
+
+@dataclass(frozen=True)
+class _ReplayJob(Job):
+    stored: tuple[_Stored, ...] = ()
+    """What is stored for each item. Items and their cases stay the same objects on the way to a worker."""
+
+    def perform(self, context: RunContext, watch: Watch | None) -> list[Outcome]:
+        subject, by_case = context.subject(self.source), {id(stored.case): stored for stored in self.stored}
+        chosen = [by_case[id(item)] for item in self.items]
+        if subject.op:
+            limit_memory(sum(stored.example.size for stored in chosen))
+        outcomes = judging.evaluate(context, subject, [(s.case, s.example) for s in chosen], self.checks, watch)
+        for position, stored in enumerate(chosen):
+            if stored.adapted and outcomes[position].failure and self._is_another_call(stored, context):
+                reason = "its result depends on strides, a form or a backward pass that the target is not given"
+                outcomes[position] = Outcome(Status.UNSUPPORTED, digest(stored.case), reason=reason)
+        return [filed(outcome, stored.case) for outcome, stored in zip(outcomes, chosen, strict=True)]
+
+    def _is_another_call(self, stored: _Stored, context: RunContext) -> bool:
+        """Whether adapting the case changed what eager itself returns, as it does for `as_strided`."""
+        subject = context.subject(self.source)
+        pairs = [(replace(stored.case, placement={}), stored.example), (stored.example.case, stored.example)]
+        eager, reference = RunContext(Settings()), replace(subject, function=subject.reference)
+        adapted, original = judging.evaluate(eager, reference, pairs, self.checks | {Check.FORWARD}, None)
+        return adapted.failure is not None and original.failure is None
+
+
+def limit_memory(stored: int) -> None:
+    """Leaves a worker room to judge `stored` bytes and no more, since a stored argument can ask for any amount.
+
+    The limit passes to the repros that the worker runs. It is on data and not on address space, of which accelerators
+    reserve terabytes.
+    """
+    if multiprocessing.parent_process() is None:
         return
-    raise UsageError(f"{source.name} does not fit its golden: {cause}. Restore that argument, or record it again.")
+    with contextlib.suppress(OSError, ValueError):
+        soft, hard = _GIVEN_LIMIT
+        if used := re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text()):
+            most = int(used[1]) * 1024 + _SPARE_BYTES + min(_COPIES * stored, _SPARE_BYTES)
+            soft = most if soft == resource.RLIM_INFINITY else min(soft, most)
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-def _arguments_now(context: RunContext, source: Source) -> tuple[list[str], set[str | bytes]]:
-    subject = context.subject(source)
-    assert subject.case is not None
-    return calls.kinds_of(subject.objects), calls.texts_in(subject.case)
+def _trigger(failed: Sequence[list[str]], passed: Sequence[list[str]]) -> str:
+    if not passed:
+        return "no stored case passes"
+    common = [trait for trait in failed[0] if all(trait in other for other in failed)]
+    telling = [trait for trait in common if not all(trait in other for other in passed)]
+    if not telling:
+        return f"not known: {len(passed)} other stored cases pass, and nothing sets the failing ones apart"
+    alike = sum(set(telling) <= set(other) for other in passed)
+    return f"every failing case has: {', '.join(telling)}; {alike} of the {len(passed)} passing cases do too"
 
 
-def _parts(pairs: Sequence[tuple[Case, Example]]) -> list[list[tuple[Case, Example]]]:
-    parts: list[list[tuple[Case, Example]]] = []
-    for pair in pairs:
-        if not parts or len(parts[-1]) >= _CASES_IN_A_TASK or sum(e.size for _, e in parts[-1]) > _BYTES_IN_A_TASK:
-            parts.append([])
-        parts[-1].append(pair)
-    return parts
-
-
-def _job(source: Source, checks: frozenset[Check], pairs: Sequence[tuple[Case, Example]]) -> Replay:
-    items = tuple(case for case, _ in pairs)
-    return Replay(source, checks, items, scope=f"{source.name}/{len(pairs)}", examples=tuple(pairs))
+def _traits(case: Case) -> list[str]:
+    tensors = case.arguments
+    present = {
+        dtype_name(case.dtype): case.dtype is not None,
+        "an invalid call": case.invalid is not None,
+        f"the {case.form} form": case.form != "function",
+        "a backward pass": case.backward is not None,
+        "an empty tensor": any(not tensor.numel for tensor in tensors.values()),
+        "extreme values": any(extreme(values_of(tensor)) for tensor in tensors.values()),
+    }
+    present |= {f"{name} not contiguous": tensor.layout != "contiguous" for name, tensor in tensors.items()}
+    present |= {f"{name} at an offset": tensor.geometry.offset > 0 for name, tensor in tensors.items()}
+    present |= {f"{n}={v!r}" if isinstance(v, bool | str) else f"{n} given": True for n, v in case.kwargs.items()}
+    return [trait for trait, holds in present.items() if holds]

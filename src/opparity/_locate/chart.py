@@ -6,9 +6,9 @@ from dataclasses import replace
 from opparity._cases.case import Case
 from opparity._checks.outcome import Outcome
 from opparity._checks.runner import Runner
-from opparity._core.measurements import Stop
+from opparity._core.measurements import MeasuredCall
 from opparity._core.vocabulary import Check, Status
-from opparity._locate import operators
+from opparity._locate import parts
 from opparity._locate.trace import Operation, Trace
 from opparity._pipeline.batches import batch_of
 from opparity._pipeline.context import RunContext
@@ -22,7 +22,7 @@ _RAN = (Status.PASS, Status.INCONCLUSIVE)
 
 class Chart:
     def __init__(self) -> None:
-        self.path: tuple[Stop, ...] = ()
+        self.path: tuple[MeasuredCall, ...] = ()
         self._outcomes: dict[str, list[Outcome]] = {}
 
     def count(self, name: str, outcome: Outcome) -> None:
@@ -35,7 +35,7 @@ class Chart:
     def measure(self, trace: Trace, outcomes: Mapping[Operation, Outcome], executor: Executor) -> None:
         """A verdict of pass says nothing of the error's size, so those calls are run once more."""
         errors: dict[Operation, tuple[float | None, str]] = {}
-        for chunk, cases in operators.chunks(trace, [op for op, seen in outcomes.items() if seen.status in _RAN]):
+        for chunk, cases in parts.chunks(trace, [op for op, seen in outcomes.items() if seen.status in _RAN]):
             try:
                 errors |= zip(chunk, executor.call(_errors_of, cases), strict=True)
             except WorkerLost:
@@ -59,12 +59,12 @@ def _error_in(outcome: Outcome) -> tuple[float | None, str]:
     if outcome.status is Status.PASS:
         return 0.0, ""
     if sample := outcome.failure and outcome.failure.mismatch.sample:
-        return sample.relative, "the error is not finite" * (sample.relative is None)
+        return sample.relative, "the error is not finite" if sample.relative is None else ""
     return None, ""
 
 
-def _stop(operation: Operation, outcome: Outcome, measured: tuple[float | None, str] | None) -> Stop:
+def _stop(operation: Operation, outcome: Outcome, measured: tuple[float | None, str] | None) -> MeasuredCall:
     assert outcome.status is not None
     error, remark = _error_in(outcome) if outcome.failure else measured or (None, "")
     remark = outcome.failure.mismatch.message if outcome.failure else outcome.reason or remark
-    return Stop(operation.name, *operation.place, outcome.dtype, outcome.status, error, remark)
+    return MeasuredCall(operation.name, *operation.place, outcome.dtype, outcome.status, error, remark)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core.vocabulary import Status
 from opparity._locate import parts
-from opparity._locate.examiner import Examiner
+from opparity._locate.calls import CallJudge
 from opparity._locate.parts import Part
 from opparity._locate.trace import Operation, Trace
 from opparity._pipeline.sources import Source
@@ -17,13 +17,15 @@ _WINDOW, _OVERLAP = 24, 4
 _AT_ONCE = 8
 
 
-class Search:
-    def __init__(self, trace: Trace, examiner: Examiner) -> None:
-        self._trace, self._examiner = trace, examiner
-        self._known: dict[Part, Outcome] = {}
+class SubgraphSearch:
+    def __init__(self, trace: Trace, judge: CallJudge) -> None:
+        self._trace, self._judge = trace, judge
+        self._judged: dict[Part, Outcome] = {}
         self.found: list[dict[Part, Failure]] = []
         """Each fault, with every place where the same subgraph fails."""
         self.notes: list[str] = []
+        self.counted: list[Outcome] = []
+        """The outcomes that the totals must hear of: known failures, and opparity's own errors."""
 
     def run(self, operations: Sequence[Operation], too_deep: bool) -> None:
         """`too_deep` says that these operations together are known to be beyond the judge."""
@@ -35,8 +37,12 @@ class Search:
             failing = self._first_failing(list(_windows(rest)) if too_deep else [rest])
             if failing is None:
                 return
-            self.found.append(self._everywhere(self._smallest(failing), rest))
-            faulty = {operation for part in self.found[-1] for operation in part}
+            places = self._everywhere(self._smallest(failing), rest)
+            sifted = {part: self._judge.sifted(name_of(part), f.case, self._judged[part]) for part, f in places.items()}
+            self.counted += [outcome for outcome in sifted.values() if outcome.status is Status.KNOWN]
+            if new := {part: outcome.failure for part, outcome in sifted.items() if outcome.failure}:
+                self.found.append(new)
+            faulty = {operation for part in places for operation in part}
             if not (rest := tuple(operation for operation in rest if operation not in faulty)):
                 return
         self.notes.append(f"the search for faulty subgraphs stopped after {_MOST_SEARCHES}, and there may be more")
@@ -89,21 +95,23 @@ class Search:
             some = candidates[start : start + width]
             for part, outcome in zip(some, self._outcomes(some), strict=True):
                 if outcome.failure and outcome.failure.company:
-                    del self._known[part]
+                    del self._judged[part]
                     (outcome,) = self._outcomes([part])
                 if outcome.failure:
                     return part
         return None
 
     def _outcomes(self, candidates: Sequence[Part]) -> list[Outcome]:
-        if fresh := [part for part in dict.fromkeys(candidates) if part not in self._known]:
+        if fresh := [part for part in dict.fromkeys(candidates) if part not in self._judged]:
             cases = parts.cases_of(self._trace, fresh, parts.SUBGRAPH)
-            self._known |= zip(fresh, self._examiner.judge(Source(parts.SUBGRAPH), cases), strict=True)
-            self._examiner.forget_graphs()
-            for part in fresh:
-                if self._known[part].status is Status.ERROR:
-                    self._examiner.tally.add(self._known[part])
-        return [self._known[part] for part in candidates]
+            self._judged |= zip(fresh, self._judge.judge(Source(parts.SUBGRAPH), cases), strict=True)
+            self._judge.forget_graphs()
+            self.counted += [self._judged[part] for part in fresh if self._judged[part].status is Status.ERROR]
+        return [self._judged[part] for part in candidates]
+
+
+def name_of(part: Part) -> str:
+    return " + ".join(operation.name for operation in part)
 
 
 def _halves(part: Part) -> list[Part]:

@@ -2,9 +2,12 @@
 
 import contextlib
 import math
+import runpy
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,20 +16,25 @@ from torch.overrides import TorchFunctionMode
 from opparity._cases import given
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Backward, Case, Domain, Drawn, Program, Step, Tensor, Var, leaves, substitute
-from opparity._checks.outcome import Failure
+from opparity._checks import flags
+from opparity._checks.outcome import Failure, Outcome
 from opparity._checks.reference import CallConvention, stage
-from opparity._checks.subject import Subject
-from opparity._core.result import Result
-from opparity._core.vocabulary import Check
+from opparity._core.errors import UsageError, summary
+from opparity._core.vocabulary import Check, Status
 from opparity._explain import edits
 from opparity._locate import parts, watching
+from opparity._locate.calls import CallJudge, Calls
 from opparity._locate.chart import Chart
-from opparity._locate.examiner import Examiner
 from opparity._pipeline import plan
-from opparity._pipeline.batches import result_of
-from opparity._pipeline.context import RunContext
+from opparity._pipeline.context import Request
 from opparity._pipeline.executors import Executor
-from opparity._pipeline.findings import ReproFolder
+from opparity._pipeline.failures import FailureSample
+from opparity._pipeline.known import KnownFailures
+from opparity._pipeline.plan import Plan
+from opparity._pipeline.sources import Source
+from opparity._pipeline.triage import Triage
+from opparity._pipeline.user_files import refuse_other_encodings
+from opparity._store.records import FindingRecord
 
 _KEPT_ELEMENTS = 2**16
 """Of a larger floating-point tensor, only the range of its values is kept."""
@@ -82,12 +90,32 @@ class Collector(TorchFunctionMode):
         return True
 
 
-def run_subject(subject: Subject, collector: Collector) -> None:
-    """Collects the calls of a subject on its own inputs, without those that set it up."""
-    assert subject.case is not None
-    run = stage(subject, subject.function, subject.case, InputBuffers.of(subject.case), CallConvention())
-    with collector.collecting():
-        run.call.forward(*run.arguments)
+def calls_of_file(path: Path, seed: int) -> list[Case]:
+    """Of a subject file, the calls of `fn` without those that set it up. Any other file is run as a script."""
+    refuse_other_encodings(path)
+    collector = Collector()
+    torch.manual_seed(seed)
+    try:
+        # The file may change PyTorch's flags, and the folder in which `--import` is looked for.
+        with flags.in_force({}), contextlib.chdir(Path.cwd()):
+            if {"fn", "make_inputs"} <= set(compile(path.read_bytes(), path, "exec").co_names):
+                subject = Source(file=path).load(seed)
+                assert subject.case is not None
+                run = stage(subject, subject.function, subject.case, InputBuffers.of(subject.case), CallConvention())
+                with subject.ambient(), collector.collecting():
+                    run.call.forward(*run.arguments)
+            else:
+                sys.argv, sys.path[:0] = [str(path)], [str(path.parent)]
+                with collector.collecting():
+                    runpy.run_path(str(path), run_name="__main__")
+    except UsageError:
+        raise
+    except SystemExit as stop:
+        if stop.code:
+            raise UsageError(f"{path} exited with {stop.code!r}, so its calls may be incomplete.") from None
+    except Exception as error:
+        raise UsageError(f"{path} raised {summary(error)}. Run it by itself to see where.") from None
+    return collector.calls
 
 
 def _kept(tensor: torch.Tensor) -> Tensor:
@@ -121,30 +149,45 @@ def _case(
     return case if takes else edits.without_backward(case)
 
 
-def check(
-    calls: Sequence[Case], context: RunContext, executor: Executor, folder: ReproFolder, chart: Chart | None = None
-) -> Result:
-    settings, target = context.settings, context.target
-    checks = plan.checks_for(settings, target) & (settings.checks or {Check.FORWARD, Check.GRADIENT})
-    examiner = Examiner(context, executor, folder, checks)
-    if settings.dtypes is not None:
-        calls = [case for case in calls if case.dtype in plan.dtypes_named(settings.dtypes)]
-    if Check.GRADIENT not in checks:
-        calls = list({plain.signature: plain for plain in map(edits.without_backward, calls)}.values())
-    failures: dict[str, list[Failure]] = {}
-    for start in range(0, len(calls), target.batch_size):
-        some = calls[start : start + target.batch_size]
-        cases = [_drawn(case, draw, settings.seed) for case in some for draw in range(settings.cases or _DRAWS)]
-        for case, outcome in zip(cases, examiner.judge_calls(cases), strict=True):
-            examiner.tally.add(outcome)
-            if chart and case.program:
-                chart.count(case.program.steps[-1].op, outcome)
-            if outcome.failure and case.program:
-                failures.setdefault(case.program.steps[-1].op, []).append(outcome.failure)
-    findings = [finding for name, failed in failures.items() for finding, _ in examiner.explain(name, failed)]
-    names = {case.program.steps[-1].op for case in calls if case.program}
-    note = f"the workload made {len(calls)} distinct calls of {len(names)} operators"
-    return result_of({"workload": examiner.tally}, findings, settings, [note, *context.runner.notes])
+class Workload(Calls):
+    def __init__(self, calls: Sequence[Case], name: str = "workload", chart: Chart | None = None) -> None:
+        super().__init__(Source(label=name), chart)
+        self._calls = calls
+        self._failures: dict[str, list[Failure]] = {}
+
+    def plan(self, executor: Executor, until: float | None) -> Plan:
+        settings, calls = executor.context.settings, self._calls
+        wanted = settings.checks or {Check.FORWARD, Check.GRADIENT}
+        checks = plan.checks_for(settings, executor.context.target) & wanted
+        if settings.dtypes is not None:
+            calls = [case for case in calls if case.dtype in plan.dtypes_named(settings.dtypes)]
+        if Check.GRADIENT not in checks:
+            calls = list({plain.signature: plain for plain in map(edits.without_backward, calls)}.values())
+        self.notes.append(f"the workload made {len(calls)} distinct calls of {len(set(map(_name, calls)))} operators")
+        cases = tuple(_drawn(case, draw, settings.seed) for case in calls for draw in range(settings.cases or _DRAWS))
+        return Plan(checks, cases=cases, budget=len(cases))
+
+    def search(self, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
+        context, judge, outcomes = executor.context, CallJudge(executor, request.checks, known), []
+        cases, step = context.cases(request), context.target.batch_size * (context.settings.cases or _DRAWS)
+        for some in (cases[start : start + step] for start in range(0, len(cases), step)):
+            outcomes += judge.judge_calls(list(map(_name, some)), some)
+        for name, outcome in zip(map(_name, cases), outcomes, strict=True):
+            self.passed[name] += outcome.status is Status.PASS
+            if self.chart:
+                self.chart.count(name, outcome)
+            if outcome.failure:
+                self._failures.setdefault(name, []).append(outcome.failure)
+        return outcomes
+
+    def claims(self, triage: Triage, sample: FailureSample) -> list[FindingRecord]:
+        return [c.record for name, failures in self._failures.items() for c in self.claims_of(triage, name, failures)]
+
+
+def _name(case: Case) -> str:
+    """The operator, which follows the conversions that autocast makes."""
+    assert case.program is not None
+    return case.program.steps[-1].op
 
 
 def _drawn(case: Case, draw: int, seed: int) -> Case:

@@ -1,96 +1,154 @@
-"""The three stages of `locate`: the whole model, each operator, and then subgraphs."""
+"""A model as a suite, judged in three stages: the whole, each operator, and then subgraphs."""
 
+import cmath
 import hashlib
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+
+from msgspec import structs
 
 from opparity._cases import given
 from opparity._cases.case import Case
+from opparity._checks import flags
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core.errors import UsageError, summary
-from opparity._core.result import Finding, Result
+from opparity._core.result import Finding
 from opparity._core.vocabulary import Check, Status
 from opparity._explain import edits
 from opparity._explain.causes import Cause
 from opparity._explain.conditions import Trigger
-from opparity._locate import fusions, operators, places
+from opparity._locate import parts, places, watching
+from opparity._locate.calls import CallJudge, Calls
 from opparity._locate.chart import WHOLE, Chart
-from opparity._locate.examiner import Examiner
+from opparity._locate.fusions import SubgraphSearch, name_of
 from opparity._locate.parts import Part
-from opparity._locate.recording import record
 from opparity._locate.trace import Operation, Trace
-from opparity._pipeline.batches import result_of
-from opparity._pipeline.context import RunContext
+from opparity._locate.tracing import trace_of
+from opparity._pipeline.context import Request
 from opparity._pipeline.executors import Executor
-from opparity._pipeline.findings import ReproFolder
+from opparity._pipeline.failures import FailureSample
+from opparity._pipeline.known import KnownFailures
+from opparity._pipeline.plan import Plan
 from opparity._pipeline.sources import Source
+from opparity._pipeline.triage import Triage
+from opparity._store.records import JUDGED, FindingRecord
 
-Progress = Callable[[str], None]
 _OPTIONS_OF_A_WHOLE = ("plan", "placements")
 _NO_PART = "the whole model fails, but no operator or subgraph of it does when it is run on its own"
 
 
-def locate(
-    source: Source,
-    context: RunContext,
-    executor: Executor,
-    folder: ReproFolder,
-    backward: bool,
-    say: Progress = lambda _: None,
-    chart: Chart | None = None,
-) -> Result:
-    """A `chart` is filled in for a report, at the cost of running the operators again."""
-    subject, target = context.subject(source), context.target
-    if backward and Check.GRADIENT not in target.checks:
-        raise UsageError(f"The {context.settings.target} target computes no gradients, so it has no backward pass.")
-    if tied := [name for name in _OPTIONS_OF_A_WHOLE if target.options.get(name) is not None]:
-        raise UsageError(
-            f"The target option {tied[0]} names the model's own tensors, so it cannot apply to the model's parts. "
-            "Leave it out to try every placement of each operator, or use check."
-        )
-    assert subject.case is not None
-    case = _whole(subject.case, backward)
-    try:
-        trace, notes = record(subject, case)
-    except Exception as error:
-        raise UsageError(
-            f"{source.name} does not run in eager on the CPU: {summary(error.__cause__ or error)}"
-        ) from error
-    checks = frozenset({Check.FORWARD, *[Check.GRADIENT] * backward})
-    examiner = Examiner(context, executor, folder, checks | (target.checks & {Check.MUTATION}))
+class Model(Calls):
+    def __init__(
+        self, source: Source, backward: bool, say: Callable[[str], None] = lambda _: None, chart: Chart | None = None
+    ) -> None:
+        """`say` is told each stage. A `chart` costs another run of the operators."""
+        super().__init__(source, chart)
+        self._backward, self._say = backward, say
+        self._checks = frozenset({Check.FORWARD, Check.GRADIENT} if backward else {Check.FORWARD})
+        self._faults: list[dict[Part, Failure]] = []
+        self._whole: Failure | None = None
 
-    say("judging the whole model")
-    (whole,) = examiner.judge(source, [replace(case, measure=True)])
-    examiner.forget_graphs()
-    if not (whole.failure and whole.failure.mismatch.check is Check.MUTATION):
-        # Alone, a call may hand back its operand where the model never notices.
-        examiner.checks = checks
+    def plan(self, executor: Executor, until: float | None) -> Plan:
+        context, target = executor.context, executor.context.target
+        if self._backward and Check.GRADIENT not in target.checks:
+            raise UsageError(f"The {context.settings.target} target computes no gradients, so it has no backward pass.")
+        if tied := [name for name in _OPTIONS_OF_A_WHOLE if target.options.get(name) is not None]:
+            raise UsageError(
+                f"The target option {tied[0]} names the model's own tensors, so it cannot apply to the model's parts. "
+                "Leave it out to try every placement of each operator, or use check."
+            )
+        subject = context.subject(self.source)
+        assert subject.case is not None
+        case = _whole(subject.case, self._backward)
+        try:
+            with flags.in_force({}):
+                self._trace, self._non_finite = trace_of(subject, case)
+        except Exception as error:
+            cause = summary(error.__cause__ or error)
+            raise UsageError(f"{self.source.name} does not run in eager on the CPU: {cause}") from error
+        checks = self._checks | (target.checks & {Check.MUTATION})
+        return Plan(checks, cases=(replace(case, measure=True, given=True),), budget=1 + len(self._trace.operations))
 
-    say(f"judging {len(trace.operations)} operator calls on their own")
-    outcomes = operators.judge_each(trace, examiner)
-    faulty = _by_operator(outcomes)
+    def search(self, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
+        judge, trace, (case,) = CallJudge(executor, request.checks, known), self._trace, executor.context.cases(request)
+        self._say("judging the whole model")
+        (whole,) = judge.judge(self.source, [case])
+        judge.forget_graphs()
+        if whole.failure and whole.failure.mismatch.check is Check.MUTATION:
+            # Otherwise it is left out: alone, a call may hand back its operand where the model never notices.
+            self._checks = request.checks
+        judge.checks = self._checks
 
-    search = fusions.Search(trace, examiner)
-    if (target.fuses and whole.status is not Status.PASS) or (whole.failure and not faulty):
-        say("searching for subgraphs that fail")
-        sound = [op for op, outcome in outcomes.items() if outcome.status in (Status.PASS, Status.INCONCLUSIVE)]
-        search.run(sound, too_deep=whole.status is Status.INCONCLUSIVE)
+        self._say(f"judging {len(trace.operations)} operator calls on their own")
+        outcomes = _judge_each(trace, judge)
+        self._faults = _by_operator(outcomes)
+        self.passed.update(operation.name for operation, outcome in outcomes.items() if outcome.status is Status.PASS)
 
-    findings: list[tuple[int, Finding]] = []
-    for failures in (*faulty, *search.found):
-        say(f"shrinking {_name(next(iter(failures)))}")
-        findings += _findings(examiner, failures)
-    if whole.failure and not findings:
-        cause = Cause(whole.failure, Trigger(otherwise=_NO_PART), [whole.failure])
-        findings = [(0, _placed(examiner.report(cause, source), "", places.definition_of(subject.function)))]
-    if chart:
-        say("measuring the error of each operator")
-        chart.count(WHOLE, whole)
-        chart.measure(trace, outcomes, executor)
-    notes = [_verdict(whole, bool(findings)), *notes, *_on_the_target(outcomes), *_unchecked(trace), *search.notes]
-    return _result(examiner, whole, outcomes, [f for _, f in sorted(findings, key=lambda pair: pair[0])], notes)
+        subgraphs = SubgraphSearch(trace, judge)
+        if (executor.context.target.fuses and whole.status is not Status.PASS) or (whole.failure and not self._faults):
+            self._say("searching for subgraphs that fail")
+            sound = [op for op, outcome in outcomes.items() if outcome.status in (Status.PASS, Status.INCONCLUSIVE)]
+            subgraphs.run(sound, too_deep=whole.status is Status.INCONCLUSIVE)
+        self._faults += subgraphs.found
+
+        counted = [*outcomes.values(), *subgraphs.counted]
+        self.notes += [_verdict(whole, bool(self._faults), self._non_finite.spoiled), *self._non_finite.notes()]
+        self.notes += [*_on_the_target(outcomes), *subgraphs.notes]
+        stepless = {operation.name for operation in trace.operations if operation.step is None and operation.reads}
+        if unheld := sorted(filter(watching.computes, stepless)):
+            self.notes.append(f"not judged on their own, because a case cannot hold them: {', '.join(unheld)}")
+        whole = self._settled(judge.sifted(self.source.name, case, whole), counted, bool(unheld))
+        self._whole = whole.failure
+        if self.chart:
+            self._say("measuring the error of each operator")
+            self.chart.count(WHOLE, whole)
+            self.chart.measure(trace, outcomes, executor)
+        return [whole, *counted]
+
+    def claims(self, triage: Triage, sample: FailureSample) -> list[FindingRecord]:
+        if self._whole and not self._faults:
+            cause = Cause(self._whole, Trigger(otherwise=_NO_PART), [self._whole])
+            line = places.definition_of(triage.executor.context.subject(self.source).function)
+            finding = _placed(triage.finding(self.source, cause), "", line)
+            return [FindingRecord(finding.id, 1, cause.severity, finding, triage.scopes(cause))]
+        triage = replace(triage, plan=Plan(self._checks))
+        placed = [pair for failures in self._faults for pair in self._claims_by_place(triage, failures)]
+        return [claim for _, claim in sorted(placed, key=lambda pair: pair[0])]
+
+    def _settled(self, whole: Outcome, parts: list[Outcome], some_unheld: bool) -> Outcome:
+        """The whole model's outcome, given those of its parts. While it is `given`, it must be judged for a pass."""
+        known = next((outcome for outcome in parts if outcome.status is Status.KNOWN), None)
+        if whole.failure and known and not self._faults:
+            self.notes.append("the whole model's failure is put down to the known failures of its parts")
+            whole = replace(whole, status=Status.KNOWN, reason=known.reason, failure=None)
+        if whole.failure or whole.status is Status.ERROR:
+            return whole
+        if spoiled := self._non_finite.spoiled:
+            return replace(whole, status=Status.INCONCLUSIVE, judged=frozenset(), reason=spoiled, resolution=None)
+        if whole.status in JUDGED:
+            return whole
+        if parts and not some_unheld and all(outcome.status in JUDGED for outcome in parts):
+            return replace(whole, given=False)
+        return replace(whole, reason=f"{whole.reason}; nor were all of its operators judged on their own")
+
+    def _claims_by_place(self, triage: Triage, failures: Mapping[Part, Failure]) -> Iterator[tuple[int, FindingRecord]]:
+        """One for each place, with its position in the model. The places of one cause share its repro."""
+        name, part_of = name_of(next(iter(failures))), {id(failure): part for part, failure in failures.items()}
+        self._say(f"shrinking {name}")
+        for claim, members in self.claims_of(triage, name, list(failures.values())):
+            assert claim.finding is not None
+            by_place: dict[tuple[places.Place, ...], list[Part]] = {}
+            for part in sorted((part_of[id(member)] for member in members), key=lambda part: part[0].index):
+                by_place.setdefault(tuple(operation.place for operation in part), []).append(part)
+            earlier: Counter[str] = Counter()
+            for spots, (part, *again) in by_place.items():
+                module = places.common_module([spot.module for spot in spots])
+                key = hashlib.sha256(repr((claim.finding.id, module, earlier[module])).encode()).hexdigest()[:8]
+                earlier[module] += 1
+                cases, message = 1 + len(again), claim.finding.message + _members(part)
+                finding = _placed(replace(claim.finding, id=key, cases=cases, message=message), module, spots[0].source)
+                yield part[0].index, structs.replace(claim, key=key, cases=cases, finding=finding)
 
 
 def _whole(case: Case, backward: bool) -> Case:
@@ -100,32 +158,20 @@ def _whole(case: Case, backward: bool) -> Case:
     return whole
 
 
+def _judge_each(trace: Trace, judge: CallJudge) -> dict[Operation, Outcome]:
+    """Every operator on its own, which separates its error from the error that it inherits. In the model's order."""
+    outcomes: dict[Operation, Outcome] = {}
+    for chunk, cases in parts.chunks(trace, [op for op in trace.operations if op.step is not None]):
+        outcomes |= zip(chunk, judge.judge_calls([operation.name for operation in chunk], cases), strict=True)
+    return {operation: outcomes[operation] for operation in trace.operations if operation in outcomes}
+
+
 def _by_operator(outcomes: Mapping[Operation, Outcome]) -> list[dict[Part, Failure]]:
     groups: dict[str, dict[Part, Failure]] = {}
     for operation, outcome in outcomes.items():
         if outcome.failure:
             groups.setdefault(operation.name, {})[operation,] = outcome.failure
     return list(groups.values())
-
-
-def _name(part: Part) -> str:
-    return " + ".join(operation.name for operation in part)
-
-
-def _findings(examiner: Examiner, failures: Mapping[Part, Failure]) -> Iterator[tuple[int, Finding]]:
-    """One for each place, with its position in the model. The places of one cause share its repro."""
-    failing = list(failures)
-    for finding, members in examiner.explain(_name(failing[0]), list(failures.values())):
-        by_place: dict[tuple[places.Place, ...], list[Part]] = {}
-        for member in sorted(members):
-            by_place.setdefault(tuple(operation.place for operation in failing[member]), []).append(failing[member])
-        earlier: Counter[str] = Counter()
-        for spots, (part, *again) in by_place.items():
-            module = places.common_module([spot.module for spot in spots])
-            identity = hashlib.sha256(repr((finding.id, module, earlier[module])).encode()).hexdigest()[:8]
-            earlier[module] += 1
-            own = replace(finding, id=identity, cases=1 + len(again), message=finding.message + _members(part))
-            yield part[0].index, _placed(own, module, spots[0].source)
 
 
 def _members(part: Part) -> str:
@@ -140,38 +186,20 @@ def _placed(finding: Finding, module: str, source: str) -> Finding:
     return replace(finding, module=module, source=source, direction=direction)
 
 
-def _verdict(whole: Outcome, found: bool) -> str:
+def _verdict(whole: Outcome, found: bool, spoiled: str | None) -> str:
     if whole.failure:
         return f"end to end, the difference is a bug and not rounding: {whole.failure.mismatch.message}"
+    if spoiled:
+        return f"end to end there is no verdict: {spoiled}"
     if whole.status is Status.PASS:
-        hidden = ", so on these inputs the faults that were found do not show in the results"
-        return f"end to end, any difference from eager is within rounding{hidden * found}"
+        hidden = ", so on these inputs the faults that were found do not show in the results" if found else ""
+        return f"end to end, any difference from eager is within rounding{hidden}"
     return f"end to end there is no verdict, so the parts decide: {whole.reason}"
 
 
 def _on_the_target(outcomes: Mapping[Operation, Outcome]) -> list[str]:
     for operation, outcome in outcomes.items():
-        if outcome.failure and re.search(r"got (nan|-?inf), expected -?\d", outcome.failure.mismatch.message):
+        values = outcome.failure.mismatch.values if outcome.failure else None
+        if values and not cmath.isfinite(complex(values[0])) and cmath.isfinite(complex(values[1])):
             return [f"on the target, non-finite values first appear at {operation.name} in {operation.place}"]
     return []
-
-
-def _unchecked(trace: Trace) -> list[str]:
-    names = sorted({op.name for op in trace.operations if op.step is None and op.reads and "empty" not in op.name})
-    return [f"not judged on their own, because a case cannot hold them: {', '.join(names)}"] * bool(names)
-
-
-def _result(
-    examiner: Examiner,
-    whole: Outcome,
-    outcomes: Mapping[Operation, Outcome],
-    found: Sequence[Finding],
-    notes: list[str],
-) -> Result:
-    tally, context = examiner.tally, examiner.context
-    for outcome in (whole, *outcomes.values()):
-        tally.add(outcome)
-    result = result_of({"model": tally}, found, context.settings, [*notes, *context.runner.notes])
-    # The parts cannot vouch for a model that the target declines because of one of them.
-    declined = whole.status is Status.UNSUPPORTED and tally.counts[Status.UNSUPPORTED] > 1
-    return replace(result, status=Status.UNSUPPORTED) if result.ok and declined else result

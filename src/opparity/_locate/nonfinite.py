@@ -1,8 +1,7 @@
 """Where infinities and NaNs first appear in the reference, forward and backward."""
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,10 @@ _KINDS = {"an infinity": torch.isinf, "a NaN": torch.isnan}
 class NonFinite:
     def __init__(self) -> None:
         self._first: dict[tuple[str, str], str] = {}
+        self._made: set[str] = set()
         self._hooked: set[Any] = set()
+        self.spoiled: str | None = None
+        """Why comparing the model's results would say little, if so."""
 
     def notes(self) -> list[str]:
         return [
@@ -28,10 +30,13 @@ class NonFinite:
             self._first.setdefault(("forward", kind), f"in the given tensor {name}")
 
     def made(self, where: str, held: set[str], numbers: Sequence[float], results: Sequence[torch.Tensor]) -> None:
-        """`held` is what the operands held. An infinity that the call spells out, as a mask does, is meant."""
-        held = held | ({"an infinity"} if any(map(math.isinf, numbers)) else set())
+        """`held` is what the operands held. What the call spells out, as a mask does, is meant."""
+        held = held | kinds_in([torch.tensor(numbers, dtype=torch.float64, device="cpu")])
         for kind in sorted(kinds_in(results) - held):
             self._first.setdefault(("forward", kind), where)
+            self._made.add(kind)
+        if "a NaN" in self._made and any(r.numel() > 1 and r.isnan().all() for r in results if kinds_in([r])):
+            self.spoiled = self.spoiled or f"in the reference, every element is NaN {where}"
         pending = [result.grad_fn for result in results]
         while pending:
             if (node := pending.pop()) is not None and node not in self._hooked:
@@ -40,9 +45,19 @@ class NonFinite:
                     node.register_hook(functools.partial(self._passed, where))
                     pending += [earlier for earlier, _ in node.next_functions]
 
+    def returned(self, results: Mapping[str, Any]) -> None:
+        """A result is spoiled by any non-finite value that the model made itself, or if little else is in it."""
+        for name, value in results.items():
+            kinds = kinds_in([value])
+            if made := sorted(kinds & self._made):
+                self.spoiled = f"in the reference, {name} holds {made[-1]} that the model made itself"
+            elif kinds and (2 * value.isnan().sum() >= value.numel() or not value.isfinite().any()):
+                self.spoiled = f"in the reference, most of {name} is not finite"
+
     def _passed(self, where: str, outgoing: Sequence[Any], incoming: Sequence[Any]) -> None:
         for kind in sorted(kinds_in(outgoing) - kinds_in(incoming)):
             self._first.setdefault(("backward", kind), where)
+            self._made.add(kind)
 
 
 def kinds_in(tensors: Sequence[Any]) -> set[str]:

@@ -16,6 +16,8 @@ CALL = "programs.mixed"
 SUBGRAPH = "patterns.parameter_dict"
 """The entry that carries a program with constant weights, which runtimes fold as they do in the model."""
 Part = tuple[Operation, ...]
+_BYTES_AT_ONCE = 2**26
+"""Of operands. The model is run again for each such chunk, so its activations are never all kept."""
 
 
 def joinable(operation: Operation) -> bool:
@@ -36,6 +38,35 @@ def cases_of(trace: Trace, parts: Sequence[Part], entry: str) -> list[Case]:
         for builder in members[operation]:
             builder.take(operands)
     return [builder.case() for builder in builders]
+
+
+def chunks(trace: Trace, operations: Sequence[Operation]) -> Iterator[tuple[list[Operation], Sequence[Case]]]:
+    """Some of the operations at a time, each with the case that makes its call on its real operands."""
+    groups: dict[str, list[Operation]] = {}
+    for operation in operations:
+        groups.setdefault(trace.signature(operation), []).append(operation)
+    for chunk in _chunks(trace, list(groups.values())):
+        yield chunk, cases_of(trace, [(operation,) for operation in chunk], CALL)
+
+
+def _chunks(trace: Trace, groups: Sequence[list[Operation]]) -> Iterator[list[Operation]]:
+    """A signature is compiled once: its calls come together, or else by themselves, when the runner keeps its graph."""
+
+    def size(operation: Operation) -> int:
+        return sum(trace.values[value].numel * trace.values[value].dtype.itemsize for value in operation.reads)
+
+    chunk: list[Operation] = []
+    for group in sorted(groups, key=lambda group: size(group[0]) * len(group)):
+        fitting = max(1, _BYTES_AT_ONCE // max(size(group[0]), 1))
+        if len(group) > fitting:
+            yield from (group[start : start + fitting] for start in range(0, len(group), fitting))
+            continue
+        if chunk and sum(map(size, (*chunk, *group))) > _BYTES_AT_ONCE:
+            yield chunk
+            chunk = []
+        chunk += group
+    if chunk:
+        yield chunk
 
 
 def narrowed(tensor: Tensor, dtype: torch.dtype | None) -> bool:

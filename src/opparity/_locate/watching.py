@@ -47,7 +47,7 @@ def step_of(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]
         spell = _PROPERTIES.get(getattr(function.__self__, "__name__", ""))  # type: ignore[attr-defined]
         return spell(args[0]) if spell and is_dense(args[0]) else None
     name = name_of(function)
-    if name is None or name in _NO_COMPUTATION or "empty" in name or name.startswith(("autograd.", "nn.init.")):
+    if name is None or not computes(name):
         return None
     kwargs = {key: value for key, value in kwargs.items() if key not in ("device", "pin_memory", "requires_grad")}
     if name == "Tensor.to":
@@ -58,6 +58,11 @@ def step_of(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]
         return Step(name, _as_data(args), _as_data(kwargs))
     except _NotData:
         return None
+
+
+def computes(name: str) -> bool:
+    """Whether a call of this name gives values that could be wrong."""
+    return not (name in _NO_COMPUTATION or "empty" in name or name.startswith(("autograd.", "nn.init.")))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,12 +1,11 @@
 """What a process needs in order to run cases: the target, the subjects and their generators."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from opparity._cases.case import Case, dtype_name
+from opparity._cases.case import Case
 from opparity._cases.generate import Generator, Key, Space
 from opparity._catalog.op import Op
 from opparity._checks.outcome import Outcome
@@ -16,6 +15,7 @@ from opparity._core.config.loading import is_file_name
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
 from opparity._pipeline import limits
+from opparity._pipeline.batches import filed
 from opparity._pipeline.sources import Source
 from opparity._pipeline.user_files import import_extension
 from opparity._targets import registry
@@ -46,11 +46,6 @@ class Job(Request):
         raise NotImplementedError
 
 
-def filed(outcome: Outcome, case: Case) -> Outcome:
-    """The outcome with what the totals need to know of its case."""
-    return replace(outcome, dtype=dtype_name(case.dtype), given=case.given)
-
-
 @dataclass(frozen=True)
 class UserInputs:
     """What the coordinator needs to know about a subject with inputs of its own."""
@@ -79,9 +74,8 @@ class RunContext:
         self.imports = tuple(str(under(root, Path(name))) if is_file_name(name) else name for name in imports)
         for name in self.imports:
             import_extension(name)
-        self.target: Target = (_unverified if elsewhere else registry.create)(
-            settings.target, settings.target_options, settings.device
-        )
+        create = functools.partial(registry.create, verify_device=False) if elsewhere else registry.create
+        self.target: Target = create(settings.target, settings.target_options, settings.device)
         self.target.timeout = timeout
         self.runner = Runner(self.target, settings)
         self.subject = functools.lru_cache(maxsize=16)(self._load)
@@ -124,8 +118,3 @@ class RunContext:
 
     def _generator(self, op: Op, space: Space) -> Generator:
         return Generator(op.name, op.generate, space, self.settings.seed, self.target.place)
-
-
-def _unverified(name: str, options: Mapping[str, Any], device: str) -> Target:
-    family, colon, variant = name.partition(":")
-    return registry.target_class(family.lower() + colon + variant)(variant, options, device)

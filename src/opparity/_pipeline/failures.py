@@ -21,7 +21,7 @@ FIRST_OF_A_SORT = 8
 """Beyond the first of a kind, each severity, dtype, form and kind of layout still gets this many."""
 
 
-class Sample:
+class FailureSample:
     def __init__(self, compressed: bool) -> None:
         """`compressed` is for runs in which every subject holds its failures until the end."""
         self.set_aside: Counter[tuple[Check, str]] = Counter()

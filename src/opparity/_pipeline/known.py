@@ -1,76 +1,87 @@
 """Applies the known failures to judged cases, before anything is shrunk."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opparity._checks.outcome import Failure, Outcome
-from opparity._core.known import KnownFailure
-from opparity._core.settings import Settings
+from opparity._cases.case import Case
+from opparity._catalog import lookup
+from opparity._checks.outcome import Outcome
+from opparity._core.known import Facts, KnownFailure
 from opparity._core.vocabulary import Status
+from opparity._explain import programs
 from opparity._explain.traits import facts_of
 from opparity._pipeline.context import Request, RunContext
 from opparity._pipeline.executors import Executor
 from opparity._store.records import Tried
 
-
-def excused(outcome: Outcome, subject: str, settings: Settings) -> Outcome:
-    """The outcome as `known`, with the entry's reason and no failure, if an entry covers it. Otherwise as it is."""
-    return _excused(outcome, _covering(outcome.failure, _entries(subject, settings)), settings)
+Entries = dict[int, KnownFailure]
+"""By their position in the settings."""
 
 
-def sifted(
-    outcomes: Sequence[Outcome], request: Request, subject: str, settings: Settings, executor: Executor
-) -> tuple[list[Outcome], tuple[Tried, ...]]:
-    """The outcomes of a request as `excused` leaves them, and what became of the cases that each entry covers."""
-    entries = _entries(subject, settings)
-    hits = [_covering(outcome.failure, entries) for outcome in outcomes]
-    hung = [hit[0] for hit, outcome in zip(hits, outcomes, strict=True) if hit and outcome.status is Status.TIMEOUT]
-    failed = {number: sum(number in hit for hit in hits) for number in entries}
-    # Only an entry that nothing matched can be stale, so only its passes are worth counting.
-    idle = {number: entry for number, entry in entries.items() if not failed[number]}
-    passed = _passes(outcomes, request, idle, executor)
-    tried = (Tried(number, passed.count(number), failed[number], hung.count(number)) for number in entries)
-    return (
-        [_excused(outcome, hit, settings) for outcome, hit in zip(outcomes, hits, strict=True)],
-        tuple(one for one in tried if one.passed or one.failed),
-    )
+class KnownFailures:
+    """Excuses the failures that an entry covers, and counts what became of each entry's cases."""
 
+    def __init__(self, subject: str, executor: Executor) -> None:
+        self._subject, self._executor, self._settings = subject, executor, executor.context.settings
+        self._passed, self._failed, self._hung = Counter[int](), Counter[int](), Counter[int]()
 
-def _entries(subject: str, settings: Settings) -> dict[int, KnownFailure]:
-    numbered = enumerate(settings.known)
-    return {
-        n: entry for n, entry in numbered if entry.names(subject) and entry.is_for(settings.target, settings.device)
-    }
+    @property
+    def tried(self) -> tuple[Tried, ...]:
+        return tuple(
+            Tried(n, self._passed[n], self._failed[n], self._hung[n]) for n in sorted(self._passed + self._failed)
+        )
 
+    def excused(self, outcome: Outcome, name: str | None = None) -> Outcome:
+        """The outcome as `known`, with the entry's reason and no failure, if an entry for `name` covers it."""
+        failure = outcome.failure
+        if failure is None or not (entries := self._entries(name)):
+            return outcome
+        how = _facts(failure.case), failure.mismatch.check, failure.mismatch.symptom, failure.severity
+        if not (hits := [number for number, entry in entries.items() if entry.covers(*how)]):
+            return outcome
+        self._failed.update(hits)
+        self._hung[hits[0]] += outcome.status is Status.TIMEOUT
+        return replace(outcome, status=Status.KNOWN, reason=entries[hits[0]].reason, failure=None)
 
-def _covering(failure: Failure | None, entries: dict[int, KnownFailure]) -> list[int]:
-    if failure is None or not entries:
-        return []
-    facts, mismatch = facts_of(failure.case), failure.mismatch
-    return [
-        n for n, entry in entries.items() if entry.covers(facts, mismatch.check, mismatch.symptom, failure.severity)
-    ]
-
-
-def _excused(outcome: Outcome, hit: Sequence[int], settings: Settings) -> Outcome:
-    return replace(outcome, status=Status.KNOWN, reason=settings.known[hit[0]].reason, failure=None) if hit else outcome
-
-
-def _passes(
-    outcomes: Sequence[Outcome], request: Request, entries: dict[int, KnownFailure], executor: Executor
-) -> list[int]:
-    """An entry's number for each passing case that it covers."""
-    items, candidates = [], []
-    for item, outcome in zip(request.items, outcomes, strict=True):
-        if outcome.status is Status.PASS:
-            alike = {n: entry for n, entry in entries.items() if entry.has_dtype(outcome.dtype)}
+    def sift(self, outcomes: Sequence[Outcome], request: Request, name: str | None = None) -> list[Outcome]:
+        """The outcomes of a request as `excused` leaves them. The passes that an entry covers are counted too."""
+        sifted = [self.excused(outcome, name) for outcome in outcomes]
+        # Only an entry that nothing matched can be stale, so only its passes are worth counting.
+        idle = {number: entry for number, entry in self._entries(name).items() if not self._failed[number]}
+        items, candidates = [], []
+        for item, outcome in zip(request.items, outcomes, strict=True):
+            alike = {n: e for n, e in idle.items() if outcome.status is Status.PASS and e.has_dtype(outcome.dtype)}
             if judged := {n: entry for n, entry in alike.items() if any(map(entry.has_check, outcome.judged))}:
                 items.append(item)
                 candidates.append(judged)
-    return executor.call(_admitted, replace(request, items=tuple(items)), candidates) if items else []
+        passing = replace(request, items=tuple(items))
+        if items and request.space:
+            # The executor's generator has just made these cases.
+            self._passed.update(self._executor.call(_admitting, passing, candidates))
+        else:
+            self._passed.update(_admitting(self._executor.context, passing, candidates))
+        return sifted
+
+    def _entries(self, name: str | None) -> Entries:
+        """Those for an operator, by default the subject. A model's `Tensor.add_` is the catalog's `add`."""
+        settings, names = self._settings, [name or self._subject]
+        if names[0].startswith("Tensor.") and names[0] not in lookup.native():
+            names.append(names[0].removeprefix("Tensor.").removesuffix("_"))
+        return {
+            number: entry
+            for number, entry in enumerate(settings.known)
+            if any(map(entry.names, names)) and entry.is_for(settings.target, settings.device)
+        }
 
 
-def _admitted(context: RunContext, request: Request, candidates: Sequence[dict[int, KnownFailure]]) -> list[int]:
-    """On the executor, whose generator has just made these cases."""
-    pairs = zip(map(facts_of, context.cases(request)), candidates, strict=True)
+def _facts(case: Case) -> Facts:
+    """A program of one step also has the traits of the plain call, such as its keywords."""
+    facts, call = facts_of(case), programs.single_call(case)
+    return facts if call is None else replace(facts, traits=facts.traits | facts_of(call).traits)
+
+
+def _admitting(context: RunContext, request: Request, candidates: Sequence[Entries]) -> list[int]:
+    """An entry's number for each case of the request that it admits."""
+    pairs = zip(map(_facts, context.cases(request)), candidates, strict=True)
     return [number for facts, entries in pairs for number, entry in entries.items() if entry.admits(facts)]

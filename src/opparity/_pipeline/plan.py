@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,8 +12,7 @@ from opparity._cases.case import BackwardMode, Case, Form, dtype_name
 from opparity._cases.generate import Generator, Key, Space
 from opparity._catalog.op import ALL, Op
 from opparity._checks import subject
-from opparity._checks.errors import declined
-from opparity._checks.gradient import DETACHED
+from opparity._checks.errors import NoGradientAtAll, declined
 from opparity._checks.outcome import Outcome
 from opparity._checks.reference import Rejected, run_reference
 from opparity._core.dtypes import spelled
@@ -26,7 +25,7 @@ from opparity._targets.base import Target
 from opparity._targets.eager import is_plain_eager
 
 Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
-INVALID_SHARE = 0.1
+_INVALID_SHARE = 0.1
 _CASES_IN_A_TASK = 200
 _SECONDS_A_CASE, _SECONDS_A_GRAPH = 0.02, 1
 """Generous guesses, for one case without a compiler and for one signature with one."""
@@ -43,11 +42,11 @@ class Plan:
     draws: int = 1
     per_task: int = 1
     """Signatures in one task."""
-    notes: tuple[str, ...] = field(default=())
+    notes: tuple[str, ...] = ()
 
     def batch(self, start: int, end: int | None) -> tuple[Case | Key, ...]:
         """What follows the first `start` draws. It is empty after `end` generated cases, if there is an end."""
-        if start < len(self.cases) or self.space is None:
+        if start < len(self.cases):
             return self.cases[start:]
         first, size = start - len(self.cases), self.per_task * self.draws
         stop = (first // size + 1) * size
@@ -78,31 +77,42 @@ def for_op(
         dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
     if not dtypes or not checks:
         among = f" in {' or '.join(settings.dtypes)}" if settings.dtypes else ""
-        return Plan(checks, notes=(f"{op.name} has no call{among} that runs on the CPU",) * (not dtypes))
+        return Plan(checks, notes=() if dtypes else (f"{op.name} has no call{among} that runs on the CPU",))
     notes: tuple[str, ...] = ()
     if Check.GRADIENT in checks and settings.checks is None and not source.is_catalog_op:
         only_gradients = Generator(op.name, op.generate, Space(dtypes, plain=False, layouts=False), settings.seed)
         if _forward_only(evaluate([only_gradients.case(Key(n, 0)) for n in range(12)], frozenset({Check.GRADIENT}))):
             checks, notes = checks - {Check.GRADIENT}, (_FORWARD_ONLY,)
-    plain_eager = is_plain_eager(target) and source.is_catalog_op
-    wants_errors = Check.ERRORS in checks and (not plain_eager or settings.checks is not None)
-    forms: tuple[Form, ...] = tuple(form for form in op.forms if source.is_catalog_op or form in ("function", "out"))
-    space = Space(
-        dtypes,
-        forms if checks & {Check.MUTATION, Check.LAYOUT} and Check.MUTATION in target.checks else ("function",),
-        plain=bool(checks - {Check.LAYOUT, Check.GRADIENT, Check.ERRORS}),
-        layouts=Check.LAYOUT in checks,
-        modes=tuple(mode for mode in modes_for(checks, target) if mode not in op.limits),
-        invalid=(1 if checks == {Check.ERRORS} else INVALID_SHARE) if wants_errors else 0,
-        producers=target.fuses,
-        two_devices=settings.device != "cpu",
-    )
+    space = space_for(source, checks, context, dtypes)
     budget = settings.cases or target.signatures * target.draws
     # A small budget still gets a few dozen signatures where they are cheap, and a few where they are not.
     draws = max(1, min(target.draws, budget // (4 if target.batch_size > 1 else 12)))
     per_task = target.batch_size * 2 if target.batch_size > 1 else max(1, _CASES_IN_A_TASK // draws)
     huge = Generator(op.name, op.generate, space, settings.seed).huge() if settings.huge and space.plain else []
     return Plan(checks, space, tuple(huge), budget=budget, draws=draws, per_task=per_task, notes=notes)
+
+
+def space_for(
+    source: Source, checks: frozenset[Check], context: RunContext, dtypes: tuple[torch.dtype, ...] = ()
+) -> Space:
+    """Which calls suit the checks, the subject and the target. Cases are generated in it, or `fitted` to it."""
+    settings, target, op = context.settings, context.target, source.entry
+    forms: tuple[Form, ...] = ("function",)
+    if op is not None and checks & {Check.MUTATION, Check.LAYOUT} and Check.MUTATION in target.checks:
+        forms = tuple(form for form in op.forms if source.is_catalog_op or form in ("function", "out"))
+    # PyTorch rejects what it rejects, so against itself the check says nothing unless the user insists.
+    pointless = is_plain_eager(target) and source.is_catalog_op and not source.stored and settings.checks is None
+    invalid = 1 if checks == {Check.ERRORS} else _INVALID_SHARE
+    return Space(
+        dtypes,
+        forms,
+        plain=bool(checks - {Check.LAYOUT, Check.GRADIENT, Check.ERRORS}),
+        layouts=Check.LAYOUT in checks,
+        modes=tuple(mode for mode in modes_for(checks, target) if op is None or mode not in op.limits),
+        invalid=invalid if Check.ERRORS in checks and not pointless else 0,
+        producers=target.fuses,
+        two_devices=settings.device != "cpu",
+    )
 
 
 def for_inputs(subject: UserInputs, context: RunContext, evaluate: Evaluate) -> Plan:
@@ -177,8 +187,6 @@ def _can_checkpoint(device_type: str) -> bool:
 
 
 def _forward_only(outcomes: Sequence[Outcome]) -> bool:
-    """Whether every attempt at a gradient found none, or raised."""
+    """Whether every attempt at a gradient found none at all."""
     tried = [outcome for outcome in outcomes if outcome.judged]
-    mismatches = [outcome.failure.mismatch for outcome in tried if outcome.failure]
-    lacking = [m for m in mismatches if m.symptom == DETACHED or "grad" in m.message.partition("raises")[2]]
-    return bool(tried) and len(lacking) == len(tried)
+    return bool(tried) and all(o.failure and isinstance(o.failure.mismatch, NoGradientAtAll) for o in tried)

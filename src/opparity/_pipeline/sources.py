@@ -1,8 +1,6 @@
 """Where a subject comes from, in a form that can be sent to a worker."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opparity._catalog import lookup
@@ -26,10 +24,14 @@ class Source:
     """The seed under which the file is loaded, when that is not the run's."""
     revision: int | None = None
     """Of the catalog entry, when a golden was recorded with an earlier one."""
+    stored: bool = False
+    """Whether the reference's results are kept in a golden, so that even PyTorch's own operator is on trial."""
+    label: str | None = None
+    """The name to report it under, when that is not its own: a model's spelling of an operator, or a workload's."""
 
     @property
     def name(self) -> str:
-        return self.live.name if self.live else self.op or (self.file.name if self.file else "")
+        return self.label or (self.live.name if self.live else self.op or (self.file.name if self.file else ""))
 
     @property
     def entry(self) -> Op | None:
@@ -40,23 +42,13 @@ class Source:
         """Whether the subject and the reference are both PyTorch's own operator."""
         if self.live:
             return self.live.is_catalog_op and self.live.own_reference
-        return self.file is None and lookup.find(self.name).impl is None
+        return self.file is None and self.entry is not None and self.entry.impl is None
 
     def load(self, seed: int) -> Subject:
         if self.live:
             return self.live
         if self.file is None:
             assert self.entry is not None
-            return subject.for_op(self.entry)
+            return replace(subject.for_op(self.entry), name=self.name)
         seed = seed if self.seed is None else self.seed
         return user_files.subject_in(self.file, self.symbol, self.entry, self.name, seed, self.limited)
-
-
-def unique_names(sources: Sequence[Source]) -> list[str]:
-    """Files in different folders may have one name."""
-    seen: Counter[str] = Counter()
-    names = []
-    for source in sources:
-        seen[source.name] += 1
-        names.append(source.name if seen[source.name] == 1 else f"{source.name} ({seen[source.name]})")
-    return names

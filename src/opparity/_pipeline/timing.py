@@ -16,7 +16,7 @@ from opparity._checks.reference import CallConvention, Reference, Rejected, run_
 from opparity._checks.runs import Run
 from opparity._checks.subject import Subject
 from opparity._core.errors import summary
-from opparity._core.timing import Timing
+from opparity._core.measurements import Timing
 from opparity._core.vocabulary import Check, Status
 from opparity._pipeline import plan
 from opparity._pipeline.context import Request, RunContext
@@ -44,7 +44,7 @@ def measure(name: str, source: Source, status: Status, executor: Executor) -> Ti
         return Timing(name, status)
     reason = "no ordinary call could be generated"
     try:
-        for dtype, variant in executor.call(_choices, source):
+        for dtype, variant in executor.call(_choices, source, executor.context.settings.dtypes):
             if (case := executor.call(_case, source, dtype, variant)) is None:
                 continue
             (outcome,) = executor.evaluate(Request(source, frozenset({Check.FORWARD}), (case,)))
@@ -59,13 +59,13 @@ def measure(name: str, source: Source, status: Status, executor: Executor) -> Ti
     return Timing(name, status, note=f"not timed: {reason}")
 
 
-def _choices(context: RunContext, source: Source) -> list[tuple[torch.dtype | None, int]]:
+def _choices(context: RunContext, source: Source, asked: Sequence[str] | None) -> list[tuple[torch.dtype | None, int]]:
     """Dtypes and variants of the call, in the order to try them, since a kernel may decline most."""
     if source.entry is None:
         return [(None, 0)]
     dtypes: Sequence[torch.dtype] = plan.supported_dtypes(source.entry)
-    if context.settings.dtypes:
-        dtypes = [dtype for dtype in plan.dtypes_named(context.settings.dtypes) if dtype in dtypes]
+    if asked:
+        dtypes = [dtype for dtype in plan.dtypes_named(asked) if dtype in dtypes]
     usual_first = sorted(dtypes, key=lambda dtype: (dtype != torch.float32, dtype.itemsize != 2))
     return [(dtype, variant) for variant in range(_VARIANTS) for dtype in usual_first[:3]]
 
@@ -107,7 +107,7 @@ def _timed(context: RunContext, name: str, source: Source, case: Case) -> Timing
         staged = functools.partial(stage, subject, subject.function, reference.case, reference.material)
         example, run = staged(CallConvention(device=device)), staged(CallConvention(device=device))
         ours = functools.partial(context.target.prepare(_batch(example)), *run.arguments)
-        with contextlib.nullcontext() if context.settings.engines else engines_off():
+        with subject.ambient(), contextlib.nullcontext() if context.settings.engines else engines_off():
             rounds = _alternating([ours, theirs], device)
     except Exception as error:
         return Timing(name, Status.PASS, rendering.summary(case), note=f"not timed: {summary(error)}")
@@ -115,7 +115,7 @@ def _timed(context: RunContext, name: str, source: Source, case: Case) -> Timing
         subject.restore()
     subject_ns, reference_ns = (max(1, round(min(seconds) * 1e9)) for seconds in rounds)
     unsteady = any(statistics.median(seconds) > _UNSTEADY * min(seconds) for seconds in rounds)
-    note = "; ".join(filter(None, [note, "the times were unsteady" * unsteady]))
+    note = "; ".join(filter(None, [note, "the times were unsteady" if unsteady else ""]))
     return Timing(name, Status.PASS, rendering.summary(case), subject_ns, reference_ns, note)
 
 
@@ -127,10 +127,9 @@ def _reference_work(subject: Subject, reference: Reference, device: str) -> tupl
     """On the subject's device where it runs there, and behind the same wrappers, so that the race is fair."""
     with contextlib.suppress(Exception):
         return _staged(subject, reference.case, CallConvention(device=device)), ""
-    widened = " in float64" * (reference.convention.convert is not None)
-    return _staged(
-        subject, reference.case, reference.convention
-    ), f"the reference ran on {reference.convention.device}{widened}"
+    widened = "" if reference.convention.convert is None else " in float64"
+    note = f"the reference ran on {reference.convention.device}{widened}"
+    return _staged(subject, reference.case, reference.convention), note
 
 
 def _staged(subject: Subject, case: Case, convention: CallConvention) -> Work:

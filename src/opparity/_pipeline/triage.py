@@ -1,37 +1,46 @@
-"""From one subject's failures to its claims: shrink them, sort them into causes, and report each cause once."""
+"""From failures to findings, for every front: confirm each alone, shrink it, group, and write a repro."""
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opparity._cases.case import Case
 from opparity._cases.generate import Generator
 from opparity._checks.outcome import SINGLE_PRECISION, Failure, Outcome
-from opparity._core.known import DEATHS
+from opparity._core.known import DEATHS, Scope
+from opparity._core.result import Finding
 from opparity._core.vocabulary import Check, Status
 from opparity._explain import dedup, dtype_support, programs, traits
 from opparity._explain.causes import Cause, Explainer
 from opparity._explain.conditions import Trigger
 from opparity._explain.culprits import Culprit, can_have_culprit, culprit_of
 from opparity._explain.shrink_cache import Budget, Evaluate
-from opparity._pipeline import known
 from opparity._pipeline.context import Request, RunContext
 from opparity._pipeline.executors import Executor, WorkerLost
-from opparity._pipeline.failures import Sample
-from opparity._pipeline.findings import finding_for
+from opparity._pipeline.findings import ReproFolder, finding_for
+from opparity._pipeline.known import KnownFailures
 from opparity._pipeline.plan import Plan
-from opparity._pipeline.run_log import RunState
 from opparity._pipeline.sources import Source
 from opparity._store.records import FindingRecord
 from opparity._targets.eager import is_plain_eager
 
+if TYPE_CHECKING:
+    from opparity._pipeline.suites import Suite
+
+SetAside = Mapping[tuple[Check, str], int]
 _HANGS, _HANGS_IN_A_COMPILER = 20, 3
 """How many tries may hang while a hang is shrunk. A compiler's each take its whole allowance."""
 _WIDEST_SHRINK = 16
 """Candidates that are tried at once. More would spend the budget on the first pass."""
 _FORWARD = frozenset({Check.FORWARD})
+
+
+class Claim(NamedTuple):
+    record: FindingRecord
+    members: list[Failure]
+    """The failures that are put down to its cause."""
 
 
 class Allowance(NamedTuple):
@@ -43,53 +52,61 @@ class Allowance(NamedTuple):
 
 @dataclass(frozen=True)
 class Triage:
+    """Leaves out the steps that the suite cannot do."""
+
     name: str
     source: Source
+    suite: "Suite"
     plan: Plan
-    shared: RunState
     executor: Executor
+    folder: ReproFolder
     allowance: Allowance
+    is_reported: Callable[[str], bool]
+    """Whether an earlier subject has the finding for this key."""
+    passed: int
+    """How many of the subject's cases passed."""
 
-    def claims(self, sample: Sample, is_reported: Callable[[str], bool]) -> list[FindingRecord]:
-        failures = sample.failures()
+    def claims(self, failures: Sequence[Failure], set_aside: SetAside | None = None) -> list[Claim]:
+        """`set_aside` are further failures, which were only counted."""
         if self._may_share:
-            failures = dtype_support.in_float32_too(failures, self._evaluator(self.source))
-        general = self._general(failures, is_reported)
+            failures = dtype_support.in_float32_too(failures, self.evaluator(self.source))
+        general = self._general(failures)
         taken = {id(member) for cause in general.values() for member in cause.members}
         own = self._own([failure for failure in failures if id(failure) not in taken])
         causes, keys = [*general.values(), *own], [*general, *[None] * len(own)]
-        claims: list[FindingRecord] = []
-        for found, given, cases in zip(causes, keys, _sizes(causes, sample), strict=True):
-            source, cause = (self.source, found) if found.general else self._attributed(found)
+        claims: list[Claim] = []
+        for found, given, cases in zip(causes, keys, _sizes(causes, set_aside or {}), strict=True):
+            source, cause = self._attributed(found)
             culprit = None if given else self._culprit(source, cause)
             key, finding = given or self._key(source, cause, culprit), None
-            if not is_reported(key) and all(claim.key != key for claim in claims):
-                shared, until, cause = self.shared, self.allowance.confirming, _with_origin(cause, culprit)
-                finding = replace(
-                    finding_for(cause, source, shared.context, self.executor, shared.folder, until), cases=cases
-                )
-            scopes = traits.scopes_of(found, self.shared.context.settings.dtypes)
-            claims.append(FindingRecord(key, cases, cause.severity, finding, scopes))
+            if not self.is_reported(key) and all(claim.record.key != key for claim in claims):
+                shown = self.suite.presented(source, _with_origin(cause, culprit), self.evaluator(source))
+                finding = replace(self.finding(*shown), cases=cases)
+            claims.append(Claim(FindingRecord(key, cases, cause.severity, finding, self.scopes(found)), found.members))
         return claims
 
-    def _general(self, failures: Sequence[Failure], is_reported: Callable[[str], bool]) -> dict[str, Cause]:
+    def finding(self, source: Source, cause: Cause) -> Finding:
+        """The cause as a finding, with a repro that has been run."""
+        return finding_for(cause, source, self.executor.context, self.executor, self.folder, self.allowance.confirming)
+
+    def scopes(self, cause: Cause) -> tuple[Scope, ...]:
+        return traits.scopes_of(cause, self.executor.context.settings.dtypes)
+
+    def _general(self, failures: Sequence[Failure]) -> dict[str, Cause]:
         """By key, the causes that lie in the target. Most operators meet such a cause, so only the first shrinks it."""
         if not self._may_share:
             return {}
         groups: dict[tuple[str, ...], list[Failure]] = {}
         dtypes = self._uncarried(failures)
         for failure in failures:
-            if (
-                key := dtype_support.key_of(dtypes[id(failure)])
-                if id(failure) in dtypes
-                else dedup.general_key(failure)
-            ):
+            spoiled = dtypes.get(id(failure))
+            if key := dtype_support.key_of(spoiled) if spoiled else dedup.general_key(failure):
                 groups.setdefault(key, []).append(failure)
         causes = {}
         for key, members in groups.items():
             cause = Cause(members[0], Trigger(otherwise="not looked for"))
             dtype = next((dtypes[id(member)] for member in members if id(member) in dtypes), None)
-            if not is_reported(_hashed(*key)):
+            if not self.is_reported(_hashed(*key)):
                 explainer, alike = self._explainer(self.source), members
                 if dtype:
                     alike = [member for member in members if member.case.dtype == members[0].case.dtype]
@@ -102,7 +119,7 @@ class Triage:
         return causes
 
     def _own(self, failures: Sequence[Failure]) -> list[Cause]:
-        """Shrinking may stray into a dtype that the target spoils anyway. It is then done again without that dtype."""
+        """The subject's own causes. One that shrank to a dtype which the target always gets wrong is shrunk again."""
         explainer = self._explainer(self.source)
         found = explainer.causes(failures)
         retyped = [c.failure for c in found if all(member.case.dtype != c.failure.case.dtype for member in c.members)]
@@ -117,26 +134,27 @@ class Triage:
         return causes
 
     def _uncarried(self, failures: Sequence[Failure]) -> dict[int, str]:
-        own = self._evaluator(self.source)
-        return dtype_support.uncarried(failures, lambda name: self._evaluator(Source(name), checks=_FORWARD), own)
+        own = self.evaluator(self.source)
+        return dtype_support.uncarried(failures, lambda name: self.evaluator(Source(name), checks=_FORWARD), own)
 
     @property
     def _may_share(self) -> bool:
-        """Each of eager's kernels stands alone, and so does a user's."""
-        context = self.shared.context
-        return self.source.is_catalog_op and context.settings.shrink and not is_plain_eager(context.target)
+        """Whether operators may share a cause. Each of eager's kernels stands alone, and so does a user's."""
+        context = self.executor.context
+        shrinks = self.suite.merges and context.settings.shrink
+        return shrinks and self.source.is_catalog_op and not is_plain_eager(context.target)
 
     def _attributed(self, cause: Cause) -> tuple[Source, Cause]:
         """A program that shrank to one call is that operator's finding, if the plain call fails too."""
-        call = programs.single_call(cause.failure.ran)
-        if call is None or (failure := self._evaluator(Source(call.op))([call])[0].failure) is None:
+        call = programs.single_call(cause.failure.ran) if self.suite.merges and not cause.general else None
+        if call is None or (failure := self.evaluator(Source(call.op))([call])[0].failure) is None:
             return self.source, cause
         (own,) = replace(self._explainer(Source(call.op)), replay=None, free_shapes=True).causes([failure])
         return Source(call.op), replace(own, members=cause.members)
 
     def _culprit(self, source: Source, cause: Cause) -> Culprit | None:
         failure = cause.failure
-        if not (source.is_catalog_op and cause.trigger.explained and can_have_culprit(failure)):
+        if not (self.suite.merges and source.is_catalog_op and cause.trigger.explained and can_have_culprit(failure)):
             return None
         try:
             return self.executor.call(_culprit_of, source, failure)
@@ -147,6 +165,8 @@ class Triage:
         """The same operators failing in the same way are one finding, whichever entry generated them."""
         failure, mismatch, trigger = cause.failure, cause.failure.mismatch, cause.trigger
         name = self.name if source is self.source else source.name
+        if not self.suite.merges:
+            return _hashed(name, *cause.key)
         traced = functools.cache(lambda: self._calls(source, failure))
         if self._may_share and (general := dedup.general_key(failure)):
             return _hashed(*general)
@@ -173,36 +193,34 @@ class Triage:
             return ()
 
     def _explainer(self, source: Source) -> Explainer:
-        context, op, space = self.shared.context, self.source.entry, self.plan.space
+        context, op, space = self.executor.context, self.source.entry, self.plan.space
         width, deadline = min(context.target.batch_size, _WIDEST_SHRINK), self.allowance.shrinking
         budget = Budget(40, 400, width, deadline) if width > 1 else Budget(500, 1200, 1, deadline)
         replay = None
         if op is not None and space is not None:
             replay = Generator(op.name, op.generate, space, context.settings.seed, context.target.place).replay
-        free_shapes = op is None or op.source == "opinfo"
-        return Explainer(
-            self._evaluator(source), budget, replay, free_shapes, context.settings.shrink, self._impatient(source)
-        )
+        free_shapes = op is None or space is None or op.source == "opinfo"
+        shrink = context.settings.shrink and self.suite.shrinks
+        passed = self.passed if source is self.source else None
+        return Explainer(self.evaluator(source), budget, replay, free_shapes, shrink, self._impatient(source), passed)
 
-    def _evaluator(
+    def evaluator(
         self, source: Source, patience: float | None = None, checks: frozenset[Check] | None = None
     ) -> Evaluate:
-        until = self.allowance.shrinking
+        until, known = self.allowance.shrinking, KnownFailures(self.name, self.executor)
         request = Request(source, checks or self.plan.checks, (), None, f"{self.name}/why", until, patience)
 
         def evaluate(cases: Sequence[Case]) -> list[Outcome]:
-            outcomes = self.executor.evaluate(replace(request, items=tuple(cases)))
-            if source is not self.source:
-                return outcomes
+            outcomes = self.suite.evaluate(self.executor, replace(request, items=tuple(cases)))
             # A new failure must not shrink into one that is known, and be reported as that.
-            return [known.excused(outcome, self.name, self.shared.context.settings) for outcome in outcomes]
+            return list(map(known.excused, outcomes)) if source is self.source else outcomes
 
         return evaluate
 
     def _impatient(self, source: Source) -> Evaluate:
         """Takes a twentieth of the limit for a hang, and gives up after a few."""
-        context = self.shared.context
-        evaluate = self._evaluator(source, context.timeout and min(context.timeout, max(1, context.timeout / 20)))
+        context = self.executor.context
+        evaluate = self.evaluator(source, context.timeout and min(context.timeout, max(1, context.timeout / 20)))
         left = _HANGS_IN_A_COMPILER if context.target.compile_seconds else _HANGS
 
         def one_at_a_time(cases: Sequence[Case]) -> list[Outcome]:
@@ -238,10 +256,10 @@ def _hashed(*key: object) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
 
-def _sizes(causes: Sequence[Cause], sample: Sample) -> list[int]:
+def _sizes(causes: Sequence[Cause], set_aside: SetAside) -> list[int]:
     """Failures that were set aside are shared out in the proportions of those that were kept."""
     sizes = [len(cause.members) for cause in causes]
-    for kind, left in sample.set_aside.items():
+    for kind, left in set_aside.items():
         shares = [sum(member.mismatch.kind == kind for member in cause.members) for cause in causes]
         for index, share in enumerate(shares):
             extra = share and left * share // sum(shares[index:])

@@ -41,6 +41,8 @@ class Setup:
     settings: Settings
     imports: tuple[str, ...]
     timeout: float
+    owner: str
+    """The user's file that the process is for, if any. Its top-level code may change anything in the process."""
 
 
 class _Watch:
@@ -92,7 +94,7 @@ def serve(pickled: bytes, folder: Path, root: Path | None, connection: Connectio
     _watch = _Watch(setup, folder)
     while True:
         try:
-            question = connection.recv_bytes()
+            message = connection.recv_bytes()
         except (EOFError, OSError):
             os._exit(0)
         os.truncate(folder / "log", 0)
@@ -100,7 +102,7 @@ def serve(pickled: bytes, folder: Path, root: Path | None, connection: Connectio
         try:
             _watch("judge", [])
             context = context or RunContext(setup.settings, setup.imports, setup.timeout, root=root, allow=allow)
-            method, args, kwargs = pickle.loads(question)
+            method, args, kwargs = pickle.loads(message)
             answer = pickle.dumps(method(context, *args, **kwargs))
         except SystemExit as request:
             os._exit(request.code if isinstance(request.code, int) else 1)

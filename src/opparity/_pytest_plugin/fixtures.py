@@ -1,102 +1,67 @@
 """The objects that tests get."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 import pytest
 import torch
 
 from opparity import _api
 from opparity._catalog import lookup
-from opparity._checks import subject as subjects
 from opparity._checks.subject import Subject
-from opparity._core import dtypes as dtype_names
 from opparity._core.config import writing
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
-from opparity._core.settings import Keywords, Settings
+from opparity._core.settings import Settings
 from opparity._core.vocabulary import Status
-from opparity._pipeline import plan
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import SubprocessExecutor
+from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
+from opparity._pipeline.suites import Live
 from opparity._pytest_plugin.selection import Selected
 from opparity._pytest_plugin.session import Session, plainly
-from opparity._pytest_plugin.staleness import Row
+from opparity._pytest_plugin.staleness import rows_of
 from opparity._store import proposals
-from opparity._store.totals import RunTotals
 
 Function = Callable[..., Any]
 
 
-class Parity:
-    """The `parity` fixture."""
+class Parity(_api.Checker):
+    """The `parity` fixture. Its `assert_parity` fails the test, skips it, or marks it as an expected failure."""
 
-    def __init__(self, item: pytest.Item) -> None:
+    def __init__(self, item: pytest.Item, named: bool = True) -> None:
+        """An operator that a marker selected is not `named`, since it need not have each dtype or check."""
         with plainly():
-            self._item, self._session = item, Session.of(item.config)
+            self._item, self._named, self._session = item, named, Session.of(item.config)
             settings = self._session.settings({})
         self.target, self.device, self.seed = settings.target, settings.device, settings.seed
 
-    def check(
-        self,
-        subject: Function,
-        *inputs: Any,
-        kwargs: Mapping[str, Any] | None = None,
-        reference: Function | None = None,
-        checks: Iterable[str] | None = None,
-        **settings: Unpack[Keywords],
-    ) -> Result:
-        """As `opparity.check`."""
-        chosen = self._session.settings(settings, _api.device_of(subject, inputs, kwargs), checks=checks)
-        return self._run(
-            subjects.for_inputs(subject, inputs, {} if kwargs is None else kwargs, reference, chosen.seed), chosen
-        )
-
-    def check_op(
-        self,
-        op: str | Function,
-        impl: Function | None = None,
-        *,
-        reference: Function | None = None,
-        checks: Iterable[str] | None = None,
-        dtypes: Iterable[torch.dtype | str] | None = None,
-        cases: int | None = None,
-        only: Callable[..., bool] | None = None,
-        huge: bool = False,
-        **settings: Unpack[Keywords],
-    ) -> Result:
-        """As `opparity.check_op`. With no function of the test's own to call, it runs in a worker."""
-        chosen = self._session.settings(settings, checks=checks, dtypes=dtypes, cases=cases, huge=huge)
-        plan.dtypes_named(chosen.dtypes or ())
-        entry = lookup.find(op)
-        apart = impl is None and reference is None and only is None
-        return self._run(subjects.for_op(entry, impl, reference, only), chosen, apart)
-
-    def assert_parity(
-        self,
-        subject: Function,
-        *inputs: Any,
-        kwargs: Mapping[str, Any] | None = None,
-        reference: Function | None = None,
-        checks: Iterable[str] | None = None,
-        **settings: Unpack[Keywords],
-    ) -> Result:
-        """`check`, which then fails the test, skips it, or marks it as an expected failure."""
+    def assert_parity(self, *inputs: Any, **keywords: Any) -> Result:
         __tracebackhide__ = True
         with plainly():
-            result = self.check(subject, *inputs, kwargs=kwargs, reference=reference, checks=checks, **settings)
-        return self._conclude(result)
+            return super().assert_parity(*inputs, **keywords)
 
-    def _run(self, subject: Subject, settings: Settings, apart: bool = False) -> Result:
+    def _settings(self, keywords: Mapping[str, Any], device: str = "cpu", **own: Any) -> Settings:
+        return self._session.settings(keywords, device, **own)
+
+    def _run(self, subject: Subject, settings: Settings) -> Result:
+        """In a worker, if there is no function of the test's own to call."""
         session, notes = self._session, self._session.notes(self._item)
         with _api.undisturbed(settings.device):
-            if apart and subject.op is not None and session.worker.has(subject.op, settings):
-                totals, remarks = session.worker.run(Source(subject.op.name), settings, notes.folder)
+            pipeline = Pipeline(settings, session.imports, session.file.timeout, repros=notes.folder)
+            if _is_as_declared(subject) and self._executor(pipeline).call(_knows, subject.name):
+                result = pipeline.run([Live(Source(subject.name), self._named)], [session.worker])
             else:
-                totals, remarks = _api.run_here(subject, settings, notes.folder, session.imports)
-        notes.tried += _rows(totals, settings, session.fails_on_stale)
-        self._last = totals, settings
-        return replace(totals.result(settings, remarks), stale=())
+                pipeline = Pipeline(settings, session.imports, repros=notes.folder)
+                result = pipeline.run([Live(Source(live=subject), self._named)])
+        notes.tried += rows_of(pipeline.totals, settings, session.fails_on_stale)
+        self._last = pipeline.totals, settings
+        return replace(result, stale=())
+
+    def _executor(self, pipeline: Pipeline) -> SubprocessExecutor:
+        return SubprocessExecutor(pipeline.context, self._session.worker)
 
     def _conclude(self, result: Result) -> Result:
         __tracebackhide__ = True
@@ -126,7 +91,7 @@ class Operator:
     """The `opparity_op` fixture."""
 
     def __init__(self, item: pytest.Item, selected: Selected | str | None) -> None:
-        self._parity = Parity(item)
+        self._parity = Parity(item, named=False)
         with plainly():
             if selected is None:
                 raise UsageError('opparity_op needs a marker that selects operators: @pytest.mark.opparity("softmax").')
@@ -155,17 +120,11 @@ class Operator:
         return f"<operator {self.name}>"
 
 
-def _rows(totals: RunTotals, settings: Settings, fails: bool) -> Iterator[Row]:
-    ((name, tally),) = totals.tallies.items()
-    for number, entry in enumerate(settings.known):
-        if entry.names(name):
-            dtypes = entry.dtype if settings.dtypes is None else map(dtype_names.spelled, settings.dtypes)
-            yield Row(
-                key=repr((entry, settings.target, settings.device)),
-                text=str(entry),
-                passed=tally.known_passed[number],
-                failed=tally.known_failed[number],
-                listed=[*entry.dtype, *map(str, entry.check)],
-                reached=[*dtypes, *map(str, entry.check if settings.checks is None else settings.checks)],
-                fails=fails,
-            )
+def _is_as_declared(subject: Subject) -> bool:
+    op, plain = subject.op, subject.only is None
+    return op is not None and plain and (subject.function, subject.reference) == (op.impl or op.function, op.function)
+
+
+def _knows(context: RunContext, name: str) -> bool:
+    """An operator that was declared in this process, and not by an import, is unknown to a worker."""
+    return name in lookup.native() or name in lookup.everything()

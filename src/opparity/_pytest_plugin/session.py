@@ -1,6 +1,7 @@
 """What the tests of one pytest process share: the settings, the worker, and the place for repros."""
 
 import contextlib
+import functools
 import hashlib
 import re
 import shutil
@@ -15,9 +16,9 @@ from opparity._core.config import loading
 from opparity._core.errors import UsageError
 from opparity._core.settings import Settings
 from opparity._pipeline.findings import ReproFolder
-from opparity._pipeline.standing import Standing
 from opparity._pipeline.user_files import import_extension
 from opparity._pytest_plugin.staleness import Row
+from opparity._workers import process
 
 _NAME = "opparity-session"
 
@@ -54,7 +55,12 @@ class Session:
         self.imports = self.file.imports(option.opparity_import or (), here)
         for name in self.imports:
             import_extension(name)
-        self.worker = Standing(self.imports, self.file.timeout)
+
+    @functools.cached_property
+    def worker(self) -> process.LocalWorker:
+        """Kept from one test to the next."""
+        process.start_server()
+        return process.LocalWorker()
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Session":
@@ -107,4 +113,5 @@ class Session:
             del item.stash[_NOTES]
 
     def pytest_unconfigure(self) -> None:
-        self.worker.close()
+        if "worker" in vars(self):
+            self.worker.close()

@@ -1,26 +1,44 @@
 """Known failures that now pass. One entry may span many tests and workers, so this is settled when all have run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
 import pytest
 
-from opparity._core.known import stale_line
+from opparity._core.known import KnownFailure
+from opparity._core.settings import Settings
+from opparity._core.vocabulary import Check
+from opparity._store import records
+from opparity._store.totals import RunTotals
 
 
 class Row(TypedDict):
     """One check's experience of one entry, in the plain data that xdist can send."""
 
     key: str
-    text: str
+    entry: dict[str, Any]
     passed: int
     failed: int
-    listed: list[str]
-    """The entry's dtypes and checks."""
-    reached: list[str]
-    """Those of them that the check did not leave out."""
+    dtypes: list[str]
+    checks: list[str]
+    """The dtypes and checks that it reached."""
     fails: bool
     """Whether a stale entry fails the session."""
+
+
+def rows_of(totals: RunTotals, settings: Settings, fails: bool) -> Iterator[Row]:
+    ((name, tally),) = totals.tallies.items()
+    for number, entry in enumerate(settings.known):
+        if entry.names(name):
+            yield Row(
+                key=repr((entry, settings.target, settings.device)),
+                entry=records.plain(entry),
+                passed=tally.known_passed[number],
+                failed=tally.known_failed[number],
+                dtypes=list(settings.dtypes or entry.dtype),
+                checks=list(map(str, settings.checks or entry.check)),
+                fails=fails,
+            )
 
 
 class Summary:
@@ -38,16 +56,18 @@ class Summary:
         if session.shouldstop or session.shouldfail or session.exitstatus == pytest.ExitCode.INTERRUPTED:
             return
         for rows in self._rows.values():
-            passed, reached = sum(row["passed"] for row in rows), {name for row in rows for name in row["reached"]}
-            if passed and not any(row["failed"] for row in rows) and reached >= set(rows[0]["listed"]):
-                self._stale.append(stale_line(rows[0]["text"], passed))
+            passed, failed = sum(row["passed"] for row in rows), sum(row["failed"] for row in rows)
+            dtypes = [dtype for row in rows for dtype in row["dtypes"]]
+            checks = [Check(check) for row in rows for check in row["checks"]]
+            if line := records.typed(rows[0]["entry"], KnownFailure).stale_line(passed, failed, dtypes, checks):
+                self._stale.append(line)
                 self._fails |= rows[0]["fails"]
         if self._fails and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._stale:
-            heading = "opparity: stale known failures" + ", which fail the session" * self._fails
+            heading = f"opparity: stale known failures{', which fail the session' if self._fails else ''}"
             terminalreporter.section(heading, red=self._fails, yellow=not self._fails)
             for line in sorted(self._stale):
                 terminalreporter.write_line(line)

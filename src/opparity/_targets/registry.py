@@ -38,6 +38,11 @@ def entries() -> dict[str, _Entry]:
     return {point.name: _Entry(point.value) for point in entry_points(group="opparity.targets")} | _BUILT_IN
 
 
+def packages_of(name: str) -> tuple[str, ...]:
+    """Those that a built-in target computes with."""
+    return _BUILT_IN.get(name.lower().partition(":")[0], _Entry("")).packages
+
+
 def target_class(name: str) -> type[Target]:
     known = _BUILT_IN if name in _BUILT_IN else entries()
     family, _, variant = name.partition(":")
@@ -61,10 +66,11 @@ def target_class(name: str) -> type[Target]:
     return kind
 
 
-def create(name: str, options: Mapping[str, Any], device: str) -> Target:
+def create(name: str, options: Mapping[str, Any], device: str, verify_device: bool = True) -> Target:
     family, colon, variant = name.partition(":")
     kind = target_class(family.lower() + colon + variant)
-    _verify_device(device)
+    if verify_device:
+        _verify_device(device)
     return kind(variant, options, device)
 
 

@@ -41,9 +41,9 @@ class Cluster:
         self.slots = len(turns)
         self._places = itertools.cycle(where for _, where in turns)
 
-    def worker(self, setup: bytes) -> "_RemoteWorker":
+    def worker(self) -> "_RemoteWorker":
         return _RemoteWorker(
-            self._client, next(self._places), host.WorkerSpec(setup, self._files, Path.cwd(), host.versions())
+            self._client, next(self._places), host.WorkerSpec(self._files, Path.cwd(), host.versions())
         )
 
     def close(self) -> None:
@@ -52,15 +52,15 @@ class Cluster:
 
 
 class _RemoteWorker:
-    def __init__(self, client: Any, place: str, order: host.WorkerSpec) -> None:
-        self._client, self._place, self._order = client, place, order
+    def __init__(self, client: Any, place: str, spec: host.WorkerSpec) -> None:
+        self._client, self._place, self._spec = client, place, spec
         self._closed = False
-        self._host = self._submit(host.Host, order)
+        self._host = self._submit(host.Host, spec)
 
-    def ask(self, question: Message) -> Answer:
+    def ask(self, message: Message) -> Answer:
         for _ in range(_ATTEMPTS):
             try:
-                return self._wait(self._submit(host.Host.ask, self._host, question), question.seconds)
+                return self._wait(self._submit(host.Host.ask, self._host, message), message.seconds)
             except (UsageError, InterruptedError):
                 raise
             except (Exception, CancelledError) as error:
@@ -69,7 +69,7 @@ class _RemoteWorker:
                 problem = summary(error)
             if self._client.status != "running":
                 raise ConnectionError("the Dask scheduler is gone")
-            self._host = self._submit(host.Host, self._order)
+            self._host = self._submit(host.Host, self._spec)
         raise ConnectionError(f"the cluster cannot run the cases ({problem})")
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class _RemoteWorker:
         return self._client.submit(function, *args, key=key, workers=[self._place], allow_other_workers=True)
 
     def _wait(self, future: Any, seconds: float | None) -> Answer:
-        """The host keeps to the time limit once it has the question. This covers the wait for its turn."""
+        """The host keeps to the time limit once it has the message. This covers the wait for its turn."""
         began = staffed = time.monotonic()
         while not self._closed:
             with contextlib.suppress(TimeoutError):

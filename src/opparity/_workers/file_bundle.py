@@ -10,17 +10,17 @@ def pack(files: Iterable[Path], modules: Iterable[str] = ()) -> dict[Path, bytes
     """`modules` are looked for in the working folder. Whatever is not found is taken to be installed."""
     pending = [(file, file.parent) for file in files]
     pending += [(file, Path.cwd()) for name in modules for file in _files_of(name, Path.cwd())]
-    parcel: dict[Path, bytes] = {}
+    bundle: dict[Path, bytes] = {}
     while pending:
         file, folder = pending.pop(0)
-        if file not in parcel and file.is_file():
-            parcel[file] = file.read_bytes()
-            pending += [(found, folder) for name in _imported(parcel[file]) for found in _files_of(name, folder)]
-    return parcel
+        if file not in bundle and file.is_file():
+            bundle[file] = file.read_bytes()
+            pending += [(found, folder) for name in _imported(bundle[file]) for found in _files_of(name, folder)]
+    return bundle
 
 
-def unpack(parcel: dict[Path, bytes], root: Path) -> None:
-    for file, contents in parcel.items():
+def unpack(bundle: dict[Path, bytes], root: Path) -> None:
+    for file, contents in bundle.items():
         under(root, file).parent.mkdir(parents=True, exist_ok=True)
         under(root, file).write_bytes(contents)
 
@@ -30,10 +30,10 @@ def under(root: Path | None, path: Path) -> Path:
     return path if root is None else root / path.relative_to(path.anchor)
 
 
-def digests(parcel: dict[Path, bytes]) -> dict[str, str]:
+def digests(bundle: dict[Path, bytes]) -> dict[str, str]:
     """By name alone, since a checkout lies elsewhere on each machine."""
     hashes: dict[str, hashlib._Hash] = {}
-    for file, contents in parcel.items():
+    for file, contents in bundle.items():
         hashes.setdefault(file.name, hashlib.sha256()).update(contents)
     return {name: value.hexdigest() for name, value in hashes.items()}
 

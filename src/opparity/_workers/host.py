@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from opparity._core.errors import UsageError
-from opparity._workers import file_bundle, forkserver
-from opparity._workers.process import Answer, LocalWorker, Message
+from opparity._workers import file_bundle
+from opparity._workers.process import Answer, LocalWorker, Message, start_server
 
 _PROGRAM = "import sys; from opparity._workers.host import serve; serve(int(sys.argv[1]))"
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    setup: bytes
     files: dict[Path, bytes]
     folder: Path
     """The coordinator's working folder."""
@@ -32,21 +31,21 @@ class WorkerSpec:
 class Host:
     """Kept by Dask as a task's result, so its processes end when the coordinator lets go of it or disappears."""
 
-    def __init__(self, order: WorkerSpec) -> None:
-        self._order = order
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
         self._connection: Connection | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy on another machine starts a process of its own."""
-        return Host, (self._order,)
+        return Host, (self._spec,)
 
-    def ask(self, question: Message) -> Answer:
-        # A question that the coordinator has given up on may still be running in another thread.
+    def ask(self, message: Message) -> Answer:
+        # A message that the coordinator has given up on may still be running in another thread.
         with self._lock:
             connection = self._connection = self._connection or self._start()
             try:
-                connection.send(question)
+                connection.send(message)
                 answer = connection.recv()
             except (EOFError, OSError):
                 self._connection = None
@@ -56,7 +55,7 @@ class Host:
         return answer
 
     def _start(self) -> Connection:
-        for name, version in self._order.versions.items():
+        for name, version in self._spec.versions.items():
             if (ours := versions().get(name, "none")) != version:
                 raise UsageError(f"A cluster worker has {name} {ours}, and this machine {version}. Install the same.")
         connection, theirs = Pipe()
@@ -64,7 +63,7 @@ class Host:
             command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno())]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0)
         weakref.finalize(self, _dismiss, process, connection)
-        connection.send(self._order)
+        connection.send(self._spec)
         return connection
 
 
@@ -79,16 +78,16 @@ def versions() -> dict[str, str]:
 
 def serve(descriptor: int) -> None:
     with Connection(descriptor) as connection, tempfile.TemporaryDirectory(prefix="opparity-files-") as scratch:
-        order, root = connection.recv(), Path(scratch).resolve()
-        file_bundle.unpack(order.files, root)
-        file_bundle.under(root, order.folder).mkdir(parents=True, exist_ok=True)
-        os.chdir(file_bundle.under(root, order.folder))
-        forkserver.start()
-        with contextlib.closing(LocalWorker(order.setup, root)) as worker, contextlib.suppress(EOFError, OSError):
+        spec, root = connection.recv(), Path(scratch).resolve()
+        file_bundle.unpack(spec.files, root)
+        file_bundle.under(root, spec.folder).mkdir(parents=True, exist_ok=True)
+        os.chdir(file_bundle.under(root, spec.folder))
+        start_server()
+        with contextlib.closing(LocalWorker(root)) as worker, contextlib.suppress(EOFError, OSError):
             threading.Thread(target=_close_with_parent, args=(worker,), daemon=True).start()
-            while question := connection.recv():
+            while message := connection.recv():
                 try:
-                    answer: Answer | Exception = worker.ask(question)
+                    answer: Answer | Exception = worker.ask(message)
                 except Exception as error:
                     answer = error
                 connection.send(answer)

@@ -1,9 +1,13 @@
 """A worker process from the outside. Requests and answers are opaque here, so this loads without torch."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import shutil
 import signal
@@ -27,6 +31,8 @@ _REAPING = threading.Lock()
 
 @dataclass(frozen=True)
 class Message:
+    setup: bytes
+    """A process serves one set-up, so a message with another gets a fresh process."""
     payload: bytes
     scope: str = ""
     """A worn worker is replaced only between scopes, so that its age cannot change a result."""
@@ -44,23 +50,48 @@ class Death:
     poisoned: bool
     """It left of its own accord, because its device no longer worked."""
     stalled: float | None = None
-    """If it was killed because the question's time was up, how long it had been in this phase."""
+    """If it was killed because the message's time was up, how long it had been in this phase."""
 
 
 Answer = bytes | Death
 
 
 class Worker(Protocol):
-    def ask(self, question: Message) -> Answer: ...
+    def ask(self, message: Message) -> Answer: ...
 
     def close(self) -> None:
         """May be called while another thread is in `ask`, which then raises InterruptedError."""
 
 
+def start_server() -> None:
+    """Starts the process that workers are forked from. Call it before importing torch, so that both do at once."""
+    _start_quiet_tracker()
+    multiprocessing.get_context("forkserver").set_forkserver_preload(["opparity._pipeline.preload"])
+    multiprocessing.forkserver.ensure_running()
+
+
+def start_server_for_command() -> None:
+    """In a process that is ours alone. Collections over torch's modules would slow both its start and its exit."""
+    start_server()
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
+def _start_quiet_tracker() -> None:
+    """Workers are killed and not asked to leave, so the locks that a compiler made are the tracker's to remove."""
+    before = os.environ.get("PYTHONWARNINGS")
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
+    try:
+        multiprocessing.resource_tracker.ensure_running()
+    finally:
+        del os.environ["PYTHONWARNINGS"]
+        os.environ.update({} if before is None else {"PYTHONWARNINGS": before})
+
+
 class LocalWorker:
-    def __init__(self, setup: bytes, root: Path | None = None) -> None:
+    def __init__(self, root: Path | None = None) -> None:
         """`root` holds copies of the user's files, when the originals are on another machine."""
-        self._setup, self._root = setup, root
+        self._setup, self._root = b"", root
         self._folder = Path(tempfile.mkdtemp(prefix="opparity-worker-"))
         self._context = multiprocessing.get_context("forkserver")
         self._lifeline = self._context.Pipe(duplex=False)
@@ -68,15 +99,24 @@ class LocalWorker:
         self._closed = False
         self._scope, self._graphs, self._growth = "", 0, 0
 
-    def ask(self, question: Message) -> Answer:
-        if question.scope != self._scope and (self._graphs >= MOST_GRAPHS or self._growth >= MOST_GROWTH):
+    def ask(self, message: Message) -> Answer:
+        worn = self._graphs >= MOST_GRAPHS or self._growth >= MOST_GROWTH
+        if message.setup != self._setup or (worn and message.scope != self._scope):
             self._retire()
-        self._scope = question.scope
+        self._setup, self._scope = message.setup, message.scope
+        try:
+            return self._exchange(message)
+        except BaseException:
+            # It may be in the middle of an answer, which the next message would take for its own.
+            self._stop()
+            raise
+
+    def _exchange(self, message: Message) -> Answer:
         process, connection = self._running or self._start()
         (self._folder / "progress").write_bytes(b"")
         with contextlib.suppress(EOFError, OSError):
-            connection.send_bytes(question.payload)
-            ready = wait([connection, process.sentinel], question.seconds)
+            connection.send_bytes(message.payload)
+            ready = wait([connection, process.sentinel], message.seconds)
             if not ready:
                 stalled = time.time() - (self._folder / "progress").stat().st_mtime
                 return replace(self._death(self._stop()), stalled=stalled)
@@ -174,9 +214,7 @@ def _serve(setup: bytes, folder: Path, root: Path | None, connection: Connection
         connection.close()
         _guard(lifeline, folder)
     # By name, since this package loads without torch.
-    worker = importlib.import_module("opparity._pipeline.worker")
-
-    worker.serve(setup, folder, root, connection)
+    importlib.import_module("opparity._pipeline.worker").serve(setup, folder, root, connection)
 
 
 def _guard(lifeline: Connection, folder: Path) -> None:

@@ -20,26 +20,24 @@ from opparity._locate.places import Places
 from opparity._locate.trace import Operation, Trace
 
 
-def record(subject: Subject, case: Case) -> tuple[Trace, list[str]]:
-    """The trace, and notes on where non-finite values first appear. The model runs on copies, on the CPU."""
+def trace_of(subject: Subject, case: Case) -> tuple[Trace, NonFinite]:
+    """The trace, and where non-finite values first appear. The model runs on copies, on the CPU."""
     run = stage(subject, subject.function, case, InputBuffers.of(case), CallConvention())
-    recorder = _Recorder(run)
+    tracer = _Tracer(run)
 
     def forward(*tensors: torch.Tensor) -> list[Any]:
-        with private.uncompiled(), recorder.places.followed(), recorder:
+        with private.uncompiled(), tracer.places.followed(), tracer:
             return [run.call.forward(*tensors)]
 
-    try:
-        with torch.inference_mode(False), torch.set_grad_enabled(case.backward is not None):
-            execute([run], forward, case.seed, Cotangents(case))
-    finally:
-        subject.restore()
+    with torch.inference_mode(False), torch.set_grad_enabled(case.backward is not None):
+        execute([run], forward, case.seed, Cotangents(case))
     outputs = [value for value in run.of_kind("output").values() if isinstance(value, torch.Tensor)]
-    recorder.trace.outputs = {recorder.numbers[tensor] for tensor in outputs if tensor in recorder.numbers}
-    return recorder.trace, recorder.non_finite.notes()
+    tracer.trace.outputs = {tracer.numbers[tensor] for tensor in outputs if tensor in tracer.numbers}
+    tracer.non_finite.returned({str(slot): value for slot, value in run.seen.items() if slot.kind != "input"})
+    return tracer.trace, tracer.non_finite
 
 
-class _Recorder(TorchFunctionMode):
+class _Tracer(TorchFunctionMode):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.trace, self.non_finite = Trace(run.case.seed), NonFinite()

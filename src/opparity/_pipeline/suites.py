@@ -1,0 +1,109 @@
+"""A suite is one subject with the cases for it. Every front is a list of suites for the pipeline."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from opparity._cases.case import Case
+from opparity._catalog.tracing import Composite
+from opparity._checks.outcome import Outcome
+from opparity._core.errors import UsageError
+from opparity._core.vocabulary import Check
+from opparity._explain.causes import Cause
+from opparity._explain.shrink_cache import Evaluate
+from opparity._pipeline import plan
+from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline.executors import Executor, WorkerLost
+from opparity._pipeline.failures import FailureSample
+from opparity._pipeline.known import KnownFailures
+from opparity._pipeline.plan import Plan
+from opparity._pipeline.sources import Source
+from opparity._pipeline.triage import Triage
+from opparity._store.records import FindingRecord
+
+
+@dataclass
+class Suite:
+    """The stages that a source of cases may change. Each runs in a task of its own, perhaps in another thread."""
+
+    source: Source
+    named: bool = False
+    """Whether the user asked for the subject by its name, so that it must be judged."""
+    notes: list[str] = field(default_factory=list, kw_only=True)
+    """What it has to say before the run's other notes."""
+    shrinks: ClassVar[bool] = True
+    """Whether it can judge variations of its cases."""
+    merges: ClassVar[bool] = True
+    """Whether a cause may be put down to another operator, or shared with one."""
+
+    def plan(self, executor: Executor, until: float | None) -> Plan:
+        return Plan(frozenset())
+
+    def search(self, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
+        """The outcomes to count for one batch of the plan."""
+        return known.sift(self.evaluate(executor, request), request)
+
+    def evaluate(self, executor: Executor, request: Request) -> list[Outcome]:
+        """One outcome for each case, whether the search asks or the triage."""
+        return executor.evaluate(request) if request.items else []
+
+    def claims(self, triage: Triage, sample: FailureSample) -> list[FindingRecord]:
+        return [claim for claim, _ in triage.claims(sample.failures(), sample.set_aside)] if sample else []
+
+    def presented(self, source: Source, cause: Cause, evaluate: Evaluate) -> tuple[Source, Cause]:
+        """The subject and the cause as the finding shows them."""
+        return source, cause
+
+
+def by_name(suites: Sequence[Suite]) -> dict[str, Suite]:
+    """Each under a name of its own, since files in different folders may have one name."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for suite in suites:
+        seen[name := suite.source.name] += 1
+        named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = suite
+    return named
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Live(Suite):
+    """An operator's generated cases, or the user's call and its variants, against a reference that runs."""
+
+    def plan(self, executor: Executor, until: float | None) -> Plan:
+        context, source, op = executor.context, self.source, self.source.entry
+        if isinstance(op, Composite) and not source.is_catalog_op:
+            raise UsageError(
+                f"{op.name} generates programs, so no one function can implement it or be its reference. "
+                "Check it on a target, or check your fused function on inputs of your own."
+            )
+
+        def evaluate(cases: Sequence[Case], checks: frozenset[Check]) -> list[Outcome]:
+            outcomes = executor.evaluate(Request(source, checks, tuple(cases), scope=source.name, until=until))
+            if until is not None and time.monotonic() > until:
+                raise _OutOfTime
+            return outcomes
+
+        try:
+            if op is None:
+                return plan.for_inputs(executor.call(RunContext.given, source), context, evaluate)
+            try:
+                dtypes = executor.call(plan.try_dtypes, source)
+            except WorkerLost:
+                # Trying them killed the reference. The search will pin that on a case.
+                dtypes = tuple(op.dtypes)
+            return plan.for_op(source, op, context, evaluate, dtypes)
+        except _OutOfTime:
+            return Plan(frozenset(), notes=(f"the time limit came during the first calls of {source.name}",))
+
+    def search(self, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
+        first = request.items[0] if request.items else None
+        if not (isinstance(first, Case) and first.given and first.backward is None):
+            return super().search(executor, request, known)
+        # The user's call gets a graph to itself: the one that planning built, if that was on this executor.
+        alone, rest = (replace(request, items=items, scope=self.source.name) for items in ((first,), request.items[1:]))
+        return super().search(executor, alone, known) + super().search(executor, rest, known)
