@@ -23,6 +23,8 @@ Results = list[Any]
 Masks = Sequence[Tensor | None]
 """One for each result."""
 _TERMS_OVER_RESULT = 1024
+_LEAST_GROWTH = 4
+"""Even an upsampling takes differences, and cubic weights overshoot."""
 _LEAST_VARIANCE = 1e-12
 """What the kernel puts in place of a smaller `p * (1 - p)`. The manual does not mention it."""
 
@@ -236,7 +238,7 @@ def _spoiled(call: Call, flag: Callable[[Tensor], Tensor]) -> Iterator[Choice]:
 def overflowing_steps(call: Call) -> Iterator[Choice]:
     """Values so near the limit that the sums inside a transform, a factorisation or a resampling may pass it."""
     if inexact(call.dtype):
-        bound = torch.finfo(accumulator(call.dtype)).max / call.semantics.depth
+        bound = torch.finfo(accumulator(call.dtype)).max / max(call.semantics.depth, _LEAST_GROWTH)
         if any((_finite_part(values).abs() > bound).any() for values in call.data.values()):
             yield from _spoiled(call, lambda values: _finite_part(values).abs() > bound)
 

@@ -79,7 +79,9 @@ class LiveEvidence(Evidence):
         if slot.kind in ("gradient", "second"):
             yield from self._without_derivative(slot)
         limited = (Perturbation(self._seed, limited=True, inside=inside, rounded=True) for inside in (False, True))
-        yield _range(exact, [*out_of_range, *self._reruns(slot, *limited)], eager.dtype)
+        excuse = _range(exact, [*out_of_range, *self._reruns(slot, *limited)], eager.dtype)
+        # Eager on trial has no other run beside it to show where the overflow inside its kernel leads.
+        yield Excuse.anything("range", excuse.touched) if self._on_trial else excuse
         yield _beyond_slack(
             Excuse.up_to("flushed-subnormal", exact, self._reruns(slot, Perturbation(flushed=True))), exact, eager.dtype
         )
