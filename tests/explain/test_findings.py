@@ -135,6 +135,14 @@ def test_repros_stand_alone_and_fail_for_the_reported_reason(run):
     assert len(source.splitlines()) < 70
 
 
+def test_an_open_difference_shrinks_as_open_and_gets_a_trigger_and_a_repro():
+    values = torch.tensor([2, torch.nan, -3, 5])
+    result = opparity.check(lambda v: v / v.abs(), values, reference=torch.sign, fail_on="open", checks=["forward"])
+    finding = only_finding(result)
+    assert (finding.severity, finding.trigger) == ("open", "only when: v has a NaN")
+    assert finding.call.endswith("v: float32[1]") and finding.repro_confirmed
+
+
 def test_a_repro_passes_once_the_bug_is_fixed():
     finding = only_finding(search("log1p", lambda x: torch.log(1 + x), dtypes=["float32"], cases=100))
     finding.repro.write_text(finding.repro.read_text().replace("torch.log(1 + x)", "torch.log1p(x)"))

@@ -113,6 +113,22 @@ def test_a_trigger_names_an_axis_of_length_one():
     assert finding.trigger == "only when: x.shape[0] is 1"
 
 
+def test_an_ignored_mask_is_wrong_and_shrinks_to_two_keys():
+    attention, mask = F.scaled_dot_product_attention, torch.full((8, 8), -math.inf).triu(1)
+    inputs = [randn(1, 2, 8, 4, seed=seed) for seed in range(3)]
+    finding = finding_of(lambda q, k, v, mask: attention(q, k, v), attention, *inputs, mask)
+    assert finding.severity == "wrong" and finding.call.endswith("mask: float32[1, 2]")
+
+
+def test_a_trigger_says_always_only_if_nothing_passed():
+    def tanh(x):
+        return x.tanh() + (x.dtype != torch.float64 or x.numel() < 100)
+
+    assert finding_of(lambda x: x + 2, lambda x: x + 1, randn(8)).trigger.startswith("always")
+    (finding,) = opparity.check_op("tanh", tanh, dtypes=["float32", "float64"], checks=["forward"], cases=400).findings
+    assert re.fullmatch(r"no condition was found: .*, although \d+ other cases passed", finding.trigger)
+
+
 def failure(got, expected, severity=Severity.WRONG, manner="", shape=(2,)):
     case = Case("op", (Tensor(shape, torch.float32),))
     facts = {"values": (got, expected), "expected": ("float32", expected), "manner": manner}

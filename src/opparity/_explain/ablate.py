@@ -1,7 +1,8 @@
 """Names a failure's trigger, by taking one thing away at a time from its smallest case."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -10,7 +11,7 @@ from opparity._cases.values import values_of, with_values
 from opparity._catalog.op import FLOATS
 from opparity._checks.outcome import Failure
 from opparity._explain import edits
-from opparity._explain.conditions import Condition, Trigger
+from opparity._explain.conditions import Condition, Trigger, traits_of_the_call
 from opparity._explain.edits import Edit
 from opparity._explain.shrink_cache import ShrinkCache, passed
 from opparity._explain.value_conditions import value_conditions
@@ -46,7 +47,7 @@ def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
         # Replicating one tensor may only trade a failure for another.
         text = " and ".join(f"{name} is {where}" for name, where in case.placement.items())
         if cache.passes(replace(case, placement={})):
-            structural.append(Condition(text, "placed", lambda other: bool(other.placement)))
+            structural.append(_having(text, "placed", "sharded"))
     values = value_conditions(cache, case)
     found = [*_dtype_condition(case, clean, failing, bool(values)), *values, *structural]
     found += _size_conditions(cache, case)
@@ -113,46 +114,54 @@ def _lengthened(case: Case) -> Iterator[tuple[str, Case]]:
 def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
     for name, tensor in case.tensors.items():
         if tensor.storage is not None and name in case.arguments:
-            yield edits.contiguous(name), Condition(f"{name} shares memory with another argument", "shared", _is_shared)
+            yield (
+                edits.contiguous(name),
+                _having(f"{name} shares memory with another argument", "shared", "shared memory"),
+            )
         elif tensor.layout != "contiguous" and (name in case.arguments or tensor.given is None):
-            yield edits.contiguous(name), Condition(_laid_out(name, tensor.layout), f"layout {name}", _strided(name))
+            text = _laid_out(name, tensor.layout)
+            yield edits.contiguous(name), Condition(text, f"layout {name}", partial(_is_strided, name), trait="strided")
         if tensor.numel == 0:
-            yield _filled, Condition(f"{name} is empty", "empty", edits.has_empty)
+            yield _filled, _having(f"{name} is empty", "empty")
     for name, value in _keywords(case).items():
         text = f"{name} is given" if leaves(value, Tensor) else f"{name}={value!r}"
-        yield edits.without_keyword(name), Condition(text, f"keyword {name}", _has_keyword(name, value))
+        trait = f"{name}={value if isinstance(value, bool | str) else '*'}"
+        holds = partial(_has_keyword, name, value)
+        yield edits.without_keyword(name), Condition(text, f"keyword {name}", holds, trait=trait)
     for name, where in case.placement.items():
-        yield edits.replicated(name), Condition(f"{name} is {where}", f"placed {name}", _placed(name))
+        placed = Condition(f"{name} is {where}", f"placed {name}", partial(_is_placed, name), trait="sharded")
+        yield edits.replicated(name), placed
     if case.form != "function":
-        condition = Condition(_FORM_WORDS[case.form], case.form, lambda other: other.form == case.form)
-        yield edits.setting(form="function", out_layout="contiguous"), condition
+        yield edits.setting(form="function", out_layout="contiguous"), _having(_FORM_WORDS[case.form], case.form)
     if case.out_layout != "contiguous":
-        condition = Condition(_laid_out("out", case.out_layout), "layout out", lambda c: c.out_layout != "contiguous")
-        yield edits.setting(out_layout="contiguous"), condition
+        yield (
+            edits.setting(out_layout="contiguous"),
+            _having(_laid_out("out", case.out_layout), "layout out", "strided out"),
+        )
     if case.producer:
-        condition = Condition("x is computed in the same graph", "fused", lambda c: bool(c.producer))
-        yield edits.setting(producer=None), condition
+        yield edits.setting(producer=None), _having("x is computed in the same graph", "fused")
     if case.backward is not None:
         yield from _of_autograd(case, case.backward)
-
-
-def _laid_out(name: str, layout: str) -> str:
-    return f"{name} {_LAYOUT_WORDS.get(layout, f'is {layout}')}"
 
 
 def _of_autograd(case: Case, backward: Backward) -> Iterator[tuple[Edit, Condition]]:
     if backward.cotangent != "contiguous":
         text = _laid_out("the incoming gradient", backward.cotangent)
-        strided = Condition(text, "cotangent", lambda c: (c.backward or Backward()).cotangent != "contiguous")
-        yield edits.with_backward(cotangent="contiguous"), strided
-    if (mode := backward.mode) != "plain":
-        same = Condition(_MODE_WORDS[mode], mode, lambda c: (c.backward or Backward()).mode == mode)
-        yield edits.with_backward(mode="plain"), same
-    frozen = [name for name, t in case.arguments.items() if t.inexact and t.domain.grad and not t.requires_grad]
-    if frozen:
-        text = f"{' and '.join(frozen)} {'takes' if len(frozen) == 1 else 'take'} no gradient"
-        some = Condition(text, "frozen", lambda c: any(t.inexact and not t.requires_grad for t in c.arguments.values()))
+        yield edits.with_backward(cotangent="contiguous"), _having(text, "cotangent", "strided gradient")
+    if backward.mode != "plain":
+        yield edits.with_backward(mode="plain"), _having(_MODE_WORDS[backward.mode], backward.mode)
+    if frozen := [name for name, t in case.arguments.items() if t.inexact and t.domain.grad and not t.requires_grad]:
+        some = _having(f"{' and '.join(frozen)} {'takes' if len(frozen) == 1 else 'take'} no gradient", "frozen")
         yield (lambda c: c.map(lambda name, t: replace(t, requires_grad=True) if name in frozen else t)), some
+
+
+def _having(text: str, key: str, trait: str = "") -> Condition:
+    """A condition that every call with a trait meets. The trait is named as the key is, unless it is given."""
+    return Condition(text, key, lambda case: (trait or key) in traits_of_the_call(case), trait=trait or key)
+
+
+def _laid_out(name: str, layout: str) -> str:
+    return f"{name} {_LAYOUT_WORDS.get(layout, f'is {layout}')}"
 
 
 def _data_dtypes(case: Case) -> list[torch.dtype]:
@@ -179,7 +188,11 @@ def _dtype_condition(
         return []
     if len(dtypes) > 1:
         names = tuple(map(dtype_name, dtypes))
-        return [Condition(" with ".join(names), "mixed dtypes", lambda c: len(_data_dtypes(c)) > 1, names)]
+        return [
+            Condition(
+                " with ".join(names), "mixed dtypes", lambda c: len(_data_dtypes(c)) > 1, names, trait="mixed dtypes"
+            )
+        ]
     kind = _kind(dtypes[0])
 
     def holds(other: Case) -> bool:
@@ -265,21 +278,16 @@ def _filled(case: Case) -> Case:
     return case.map(fill)
 
 
-def _is_shared(case: Case) -> bool:
-    return any(tensor.storage is not None for tensor in case.tensors.values())
+def _is_placed(name: str, case: Case) -> bool:
+    return name in case.placement
 
 
-def _placed(name: str) -> Callable[[Case], bool]:
-    return lambda case: name in case.placement
+def _is_strided(name: str, case: Case) -> bool:
+    return name in case.tensors and case.tensors[name].layout != "contiguous"
 
 
-def _strided(name: str) -> Callable[[Case], bool]:
-    return lambda case: name in case.tensors and case.tensors[name].layout != "contiguous"
-
-
-def _has_keyword(name: str, value: object) -> Callable[[Case], bool]:
-    discrete = isinstance(value, bool | str)
-    return lambda case: name in (given := _keywords(case)) and (not discrete or given[name] == value)
+def _has_keyword(name: str, value: object, case: Case) -> bool:
+    return name in (given := _keywords(case)) and (not isinstance(value, bool | str) or given[name] == value)
 
 
 def _keywords(case: Case) -> dict[str, object]:

@@ -88,10 +88,6 @@ def is_index(tensor: Tensor) -> bool:
     return not tensor.inexact and (tensor.domain.structure is not None or tensor.domain.high < 2**31)
 
 
-def has_empty(case: Case) -> bool:
-    return any(tensor.numel == 0 for tensor in case.tensors.values())
-
-
 def with_integers(case: Case, old: int, new: int) -> Case:
     """Change a length where the call or a step spells it out, as a norm's shape does."""
 

@@ -20,7 +20,7 @@ from opparity._targets.dtensor.target import Sharded
 
 
 class AstrayError(Exception):
-    """Only the words of an exception come back from the ranks."""
+    """Names the call between markers, since only the text of an exception comes back from the ranks."""
 
     def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
         super().__init__(f"<<{private.op_name(op)}>><<{kernels.described(op, args, kwargs)}>>")

@@ -26,6 +26,7 @@ from opparity._cases.values import allows, values_of, with_values
 from opparity._checks.outcome import GENERAL_MANNERS, OUT_OF_RANGE, Failure, Mismatch
 from opparity._core.vocabulary import Severity
 from opparity._explain import dedup, edits, programs
+from opparity._explain.conditions import traits_of_the_call
 from opparity._explain.edits import Edit
 from opparity._explain.shrink_cache import ShrinkCache
 
@@ -63,7 +64,7 @@ def keeps_symptom(old: Failure, new: Failure) -> bool:
         and (after.manner == before.manner or after.manner not in (OUT_OF_RANGE, *GENERAL_MANNERS))
         # What a wrong sharding rule raises is chance, and the cache already holds a general error to its words.
         and (bool(old.case.placement or dedup.general_key(old)) or dedup.complaint(after) == dedup.complaint(before))
-        and (edits.has_empty(old.case) or not edits.has_empty(new.case))
+        and ("empty" in traits_of_the_call(old.case) or "empty" not in traits_of_the_call(new.case))
     )
 
 
@@ -265,9 +266,9 @@ class Shrinker:
         return propose
 
     def _carry(self, old: Case, fresh: Case) -> list[Case]:
-        """The new structure with the old values around the failure, with the culprit alone, and with new draws."""
+        """The new structure with the old values around the failure, with new draws or the last values, and with one."""
 
-        def carried(shape_of: Callable[[Tensor], Sequence[int]]) -> Case:
+        def carried(shape_of: Callable[[Tensor], Sequence[int]], last: bool = False) -> Case:
             def carry(name: str, tensor: Tensor) -> Tensor:
                 before = old.tensors.get(name)
                 if before is None or tensor.domain.structure == "constant" or 0 in (before.numel, tensor.numel):
@@ -277,7 +278,8 @@ class Shrinker:
                 values = values_of(before)
                 if before.numel == tensor.numel and before.ndim != tensor.ndim:
                     before, values = tensor, values.reshape(tensor.shape)
-                window = edits.cropped(values, shape_of(tensor), self._focus(before, values))
+                focus = [length - 1 for length in values.shape] if last else self._focus(before, values)
+                window = edits.cropped(values, shape_of(tensor), focus)
                 window = edits.converted(window.expand(tensor.shape), tensor.dtype)
                 return with_values(tensor, window) if allows(tensor.domain, window) else tensor
 
@@ -287,7 +289,8 @@ class Shrinker:
         free = {name: recipe for name, recipe in self._recipes.items() if name in drawn and self._regenerate}
         recipes = [{name: Drawn(d.recipe, d.seed + k) for name, d in free.items()} for k in (0, 1) if free]
         redrawn = [replace(with_recipes(fresh, chosen), seed=old.seed) for chosen in recipes]
-        return [carried(lambda t: t.shape), *redrawn, carried(lambda t: (1,) * t.ndim)]
+        others = redrawn or [carried(lambda t: t.shape, last=True)]
+        return [carried(lambda t: t.shape), *others, carried(lambda t: (1,) * t.ndim)]
 
     def _focus(self, spec: Tensor, values: torch.Tensor) -> tuple[int, ...]:
         """The element to keep: the one under the worst output if there is such, else the most unusual of its row."""

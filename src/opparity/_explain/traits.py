@@ -1,6 +1,6 @@
 """States a case, and a cause, as the plain data that known failures are written in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,44 +11,15 @@ from opparity._checks.outcome import Failure
 from opparity._core import dtypes
 from opparity._core.known import DEATHS, NO_DTYPE, Facts, Scope
 from opparity._core.vocabulary import Check, Severity, rank
-from opparity._explain import edits, programs
+from opparity._explain import programs
 from opparity._explain.causes import Cause
-from opparity._explain.conditions import Trigger
+from opparity._explain.conditions import Trigger, traits_of_the_call
 from opparity._explain.value_conditions import LARGE, SMALL
-
-_BY_KEY = {"shared": "shared memory", "layout out": "strided out", "cotangent": "strided gradient"}
-_BY_FIRST_WORD = {"layout": "strided", "placed": "sharded"}
 
 
 def facts_of(case: Case) -> Facts:
-    traits = {*_of_the_call(case), *(trait for tensor in case.arguments.values() for trait in _of_values(tensor))}
+    traits = {*traits_of_the_call(case), *(trait for tensor in case.arguments.values() for trait in _of_values(tensor))}
     return Facts(dtype_name(case.dtype), frozenset(traits), max((t.numel for t in case.arguments.values()), default=0))
-
-
-def _of_the_call(case: Case) -> Iterator[str]:
-    tensors, backward = case.tensors.values(), case.backward
-    data = [tensor.dtype for tensor in tensors if not edits.is_index(tensor) and tensor.dtype != torch.bool]
-    present = {
-        "empty": edits.has_empty(case),
-        "mixed dtypes": len(set(data)) > 1,
-        "strided": any(tensor.layout != "contiguous" for tensor in tensors),
-        "strided out": case.out_layout != "contiguous",
-        "strided gradient": backward is not None and backward.cotangent != "contiguous",
-        "shared memory": any(tensor.storage is not None for tensor in tensors),
-        "sharded": bool(case.placement),
-        "fused": bool(case.producer),
-        "frozen": backward is not None and any(t.inexact and not t.requires_grad for t in case.arguments.values()),
-        case.form: case.form != "function",
-    }
-    yield from (trait for trait, holds in present.items() if holds)
-    if backward is not None and backward.mode != "plain":
-        yield backward.mode
-    if case.invalid is not None:
-        yield from ("invalid", "extreme", f"invalid: {case.invalid}")
-    for name, value in case.kwargs.items():
-        yield from (f"{name}=*", f"{name}={value}") if isinstance(value, bool | str) else [f"{name}=*"]
-    if case.program is not None:
-        yield from (f"calls {step.op}" for step in case.program.steps)
 
 
 def _of_values(tensor: Tensor) -> list[str]:
@@ -117,16 +88,9 @@ def _severities(group: Sequence[tuple[Failure, Facts]]) -> list[Severity]:
 
 def _stated(cause: Cause) -> frozenset[str]:
     """The traits of the smallest case that its trigger names."""
-    case = cause.failure.case
-    traits, named = facts_of(case).traits, {f"invalid: {case.invalid}"}
-    for key in cause.trigger.key:
-        word, _, name = key.partition(" ")
-        if word == "keyword":
-            exact = f"{name}={case.kwargs.get(name)}"
-            named.add(exact if exact in traits else f"{name}=*")
-        else:
-            named.add(_BY_KEY.get(key) or _BY_FIRST_WORD.get(word) or (key if key in traits else word))
-    if programs.is_generated(case) and cause.trigger.explained:
+    traits = facts_of(cause.failure.case).traits
+    named = {condition.trait for condition in cause.trigger.conditions} | {f"invalid: {cause.failure.case.invalid}"}
+    if programs.is_generated(cause.failure.case) and cause.trigger.explained:
         named |= {trait for trait in traits if trait.startswith("calls ")}
     return traits & named
 

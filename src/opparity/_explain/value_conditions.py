@@ -64,7 +64,7 @@ def value_conditions(cache: ShrinkCache, case: Case) -> list[Condition]:
                     negative = feature.key == "large" and _cured(cache, case, name, _large_ones_positive)
                     text = (f"{name} < -" if negative else text) + _threshold(cache, case, name, feature.key == "large")
                 key = feature.key if by_size else f"{feature.key} {name}"
-                conditions.append(Condition(text, key, functools.partial(_has, name, feature)))
+                conditions.append(Condition(text, key, functools.partial(_has, name, feature), trait=feature.key))
                 break
     if not conditions and (redrawn := edits.redrawn(case)) != case and cache.passes(redrawn):
         return [Condition(_particular_values(case), "values")]
