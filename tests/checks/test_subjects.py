@@ -133,6 +133,8 @@ def with_cached_probs(x):
         (lambda x: (x, {1, 2}), lambda x: (x, {1, 3}), "fail"),
         (lambda x: SimpleNamespace(y=[x, x]), lambda x: SimpleNamespace(y=[x]), "fail"),
         (lambda x: SimpleNamespace(y=x, more=[x]), lambda x: SimpleNamespace(y=x), "pass"),
+        (lambda x: SimpleNamespace(_y=x * 3), lambda x: SimpleNamespace(_z=x * 2), "inconclusive"),
+        (lambda x: iter([x * 3]), lambda x: iter([x * 2]), "inconclusive"),
         (lambda x: (x, x), lambda x: (x,), "fail"),
     ],
 )

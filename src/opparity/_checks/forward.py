@@ -35,6 +35,9 @@ def outputs(trial: Trial) -> Mismatch | None:
         if isinstance(value, torch.Tensor | float | complex) or is_numpy(value):
             numeric[slot] = value
             _note_strides(trial, value, expected[slot])
+    if not numeric and any(map(torch.is_tensor, trial.eager.of_kind("output").values())):
+        trial.doubts[check] = "none of the tensors in the reference's result has a counterpart in the subject's"
+        return None
     mismatch = trial.compare(check, numeric)
     return mismatch or (cross_checks.consult(trial, check) if trial.plain_eager else None)
 

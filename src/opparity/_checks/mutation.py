@@ -17,7 +17,7 @@ def mutations(trial: Trial) -> Mismatch | None:
     written: Observation = {}
     for slot, got in trial.got.of_kind("input").items():
         expected = trial.eager.seen.get(slot)
-        # A reference module of another make may have no such tensor, or a different one by that name.
+        # A reference module of another make may have no such tensor. In an old golden it may be a mere namesake.
         if expected is None or trial.reference.values[slot.name].shape != trial.case.tensors[slot.name].shape:
             continue
         if not identical(as_tensor(expected), trial.reference.values[slot.name]):  # type: ignore[arg-type]
@@ -95,7 +95,7 @@ def _aliasing(trial: Trial) -> Mismatch | None:
     for slot, other in sorted((got - expected) | (expected - got if writes else set())):
         shared = (slot, other) in got
         twin = other if other.startswith("result") else tensor_source(other)
-        same = f"{source(slot)}.untyped_storage() is {'not ' * shared}{twin}.untyped_storage()"
+        same = f"{source(slot)}.untyped_storage() is {'not ' if shared else ''}{twin}.untyped_storage()"
         message = f"{slot} {'shares' if shared else 'does not share'} memory with {other}, unlike in the reference"
         return Mismatch(Check.MUTATION, "aliasing", message, (f"assert {same}, {message!r}",))
     if expected - got:
