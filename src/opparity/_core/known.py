@@ -109,9 +109,5 @@ class KnownFailure(Scope):
         return f"{', '.join(self.op)} on {', '.join(self.target)}{details}: {self.reason}"
 
 
-def stale_line(entry: object, passed: int) -> str:
-    return f"{entry} [{plural(passed, 'case')} that it covers passed, and none failed]"
-
-
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

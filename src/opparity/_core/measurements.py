@@ -67,7 +67,3 @@ class Timing:
     @property
     def speedup(self) -> float | None:
         return self.reference_ns / self.subject_ns if self.subject_ns and self.reference_ns else None
-
-
-Evidence = FailureDetails
-Stop = MeasuredCall

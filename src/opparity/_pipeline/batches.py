@@ -11,23 +11,7 @@ from opparity._cases.case import Case, dtype_name
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core.vocabulary import Check, Status
 from opparity._repro import rendering
-from opparity._store import tally
 from opparity._store.records import VERSION, Batch, Cell, Difference
-from opparity._store.verdict import result_of
-
-__all__ = ["Tally", "batch_of", "filed", "result_of"]
-
-
-class Tally(tally.Tally):
-    """For work outside a sweep, which is counted as it comes and never resumed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.finished = True
-        self._seen: set[int] = set()
-
-    def add(self, outcome: Outcome) -> None:
-        self.count(batch_of("", self.drawn, [outcome], self._seen))
 
 
 def filed(outcome: Outcome, case: Case) -> Outcome:

@@ -55,10 +55,6 @@ class Row(NamedTuple):
     seconds: float = 0
 
     @property
-    def squares(self) -> dict[str, DtypeCounts]:
-        return self.dtypes
-
-    @property
     def counts(self) -> Counter[Status]:
         return sum((one.counts for one in self.dtypes.values()), Counter())
 

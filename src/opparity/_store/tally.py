@@ -33,10 +33,6 @@ class Tally:
         self._cases: Counter[Cell] = Counter()
 
     @property
-    def claims(self) -> tuple[FindingRecord, ...]:
-        return self.findings
-
-    @property
     def cells(self) -> list[Cell]:
         """The cells of all batches, with like ones joined, and without the draws that are not cases."""
         return [structs.replace(cell, cases=cases) for cell, cases in self._cases.items()]

@@ -1,3 +1,0 @@
-"""The former home of this."""
-
-from opparity._core.settings import seconds as seconds
