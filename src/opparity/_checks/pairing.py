@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from opparity._cases.observation import identical
-from opparity._core.wording import abridged
+from opparity._core.text import abridged
 
 State = Mapping[str, torch.Tensor]
 Effects = Mapping[str, torch.Tensor]
