@@ -17,11 +17,10 @@ from opparity._checks.reference import run_reference
 from opparity._core.errors import UsageError
 from opparity._core.settings import Settings
 from opparity._explain import programs
-from opparity._pipeline import findings, schedule
-from opparity._pipeline.context import RunContext
-from opparity._pipeline.executors import InProcessExecutor
+from opparity._pipeline import findings
+from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
-from opparity._pipeline.subject_run import RunState
+from opparity._pipeline.suites import Live
 from opparity._targets import registry
 from opparity._targets.base import Script, Target
 
@@ -128,9 +127,8 @@ def run(monkeypatch, tmp_path):
     def check(*functions, weights=False):
         for function in functions:
             declare(function, weights)
-        bench = RunContext(Settings(cases=4))
-        shared = RunState(bench, findings.ReproFolder(tmp_path), lambda event: None)
-        return schedule.run([Source(name) for name in names], shared, [InProcessExecutor(bench)], threaded=False)
+        pipeline = Pipeline(Settings(cases=4), repros=findings.ReproFolder(tmp_path))
+        return pipeline.run([Live(Source(name)) for name in names])
 
     yield check
     for name in names:

@@ -14,6 +14,7 @@ import pytest
 from run_folders import run_command
 
 from opparity._cli import options
+from opparity._core import settings
 from opparity._core.errors import UsageError
 
 HEALTHY = "import torch\ndef fn(x):\n    return x.exp()\ndef make_inputs():\n    return (torch.randn(4, 5),)\n"
@@ -163,13 +164,13 @@ def is_running(pid):
     ("text", "seconds"), [("90", 90), ("1.5s", 1.5), ("5M", 300), ("1h 30m", 5400), ("2 min", 120)]
 )
 def test_durations(text, seconds):
-    assert options.seconds(text, "--time") == seconds
+    assert settings.seconds(text, "--time") == seconds
 
 
 @pytest.mark.parametrize("text", ["", "0", "-3", "5ms", "nan", "1,5"])
 def test_bad_durations(text):
     with pytest.raises(UsageError):
-        options.seconds(text, "--time")
+        settings.seconds(text, "--time")
 
 
 @pytest.mark.parametrize("text", ["0/2", "3/2", "2", "1/0", "a/b", "-1/2", ""])

@@ -11,12 +11,9 @@ from opparity._core.vocabulary import Check, Severity
 from opparity._explain import dedup
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.culprits import Culprit
-from opparity._pipeline import schedule
-from opparity._pipeline.context import RunContext
-from opparity._pipeline.executors import InProcessExecutor
-from opparity._pipeline.findings import ReproFolder
-from opparity._pipeline.run_log import RunState
+from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
+from opparity._pipeline.suites import Live
 from opparity._targets import registry
 from opparity._targets.base import Script, Target
 
@@ -51,9 +48,9 @@ def sweep(monkeypatch):
                 return Script("run = fn")
 
         monkeypatch.setattr(registry, "create", lambda name, options, device: Spoiled("", {}, device))
-        bench = RunContext(settings_from({}, checks=["forward"], dtypes=dtypes, cases=cases))
-        shared = RunState(bench, ReproFolder(), (events if events is not None else []).append)
-        return schedule.run([Source(name) for name in names], shared, [InProcessExecutor(bench)], threaded=False)
+        settings = settings_from({}, checks=["forward"], dtypes=dtypes, cases=cases)
+        pipeline = Pipeline(settings, emit=(events if events is not None else []).append)
+        return pipeline.run([Live(Source(name)) for name in names])
 
     return run
 

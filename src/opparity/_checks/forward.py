@@ -13,8 +13,8 @@ from opparity._checks import cross_checks
 from opparity._checks.assertions import fact_mismatch, source
 from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Mismatch
 from opparity._checks.trial import Trial
-from opparity._core.vocabulary import Check
 from opparity._core.text import abridged
+from opparity._core.vocabulary import Check
 
 _IN_FLOAT32 = {torch.float16: LEFT_WIDE, torch.bfloat16: LEFT_WIDE, torch.float64: SINGLE_PRECISION}
 _COMPARABLE = (type(None), bool, int, str, bytes, torch.dtype)

@@ -11,6 +11,7 @@ from opparity._cli import locate, options
 from opparity._cli.common import Common, with_common_flags
 from opparity._cli.running import ExecutionOptions, Invocation, Output, run_folder, started
 from opparity._core.errors import UsageError
+from opparity._core.settings import seconds
 
 
 @with_common_flags
@@ -62,7 +63,7 @@ def check(
             common.settings(huge=huge, **own),
             common.imports,
             common.timeout(timeout),
-            options.seconds(time, "--time") if time is not None else values.get("time") if sweeps else None,
+            seconds(time, "--time") if time is not None else values.get("time") if sweeps else None,
             options.shard(shard),
         )
 

@@ -11,7 +11,7 @@ from typer import Option
 
 from opparity._cli import options
 from opparity._core.config import loading
-from opparity._core.settings import Settings
+from opparity._core.settings import Settings, seconds
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Common:
         return self.file.imports(self.typed_imports)
 
     def timeout(self, typed: str | None) -> float:
-        return self.file.timeout if typed is None else options.seconds(typed, "--timeout")
+        return self.file.timeout if typed is None else seconds(typed, "--timeout")
 
     def settings(self, **own: Any) -> Settings:
         """`own` are the settings for which the command has flags of its own. The file fills in those that are None."""

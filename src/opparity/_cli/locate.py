@@ -11,6 +11,7 @@ from opparity._cli import options
 from opparity._cli.common import Common, with_common_flags
 from opparity._cli.running import ExecutionOptions, Invocation, Output, started
 from opparity._core.errors import UsageError
+from opparity._core.settings import seconds
 from opparity._store import model
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def locate(
 ) -> None:
     """Find the operators, modules and lines that make a model's results wrong."""
     settings, path = common.settings(shrink=shrink), options.existing_file(file)
-    asked = Invocation(settings=settings, imports=common.imports, timeout=options.seconds(timeout, "--timeout"))
+    asked = Invocation(settings=settings, imports=common.imports, timeout=seconds(timeout, "--timeout"))
 
     def suite(chart: "Chart | None") -> "Calls":
         from opparity._locate.locating import Model

@@ -16,7 +16,6 @@ from typer import Option
 
 from opparity._core.errors import UsageError, unusable_out
 from opparity._core.settings import DEFAULT_TIMEOUT
-from opparity._core.settings import seconds as seconds
 from opparity._core.vocabulary import Status
 from opparity._store.records import Shard
 

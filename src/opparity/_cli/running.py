@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 from typer import Exit
 
@@ -18,9 +18,6 @@ from opparity._core.settings import DEFAULT_TIMEOUT, Settings
 from opparity._report import json
 from opparity._store.folder import RunFolder
 from opparity._store.records import Entry, Header, Shard
-
-if TYPE_CHECKING:
-    pass
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -74,9 +74,6 @@ class RecordJob(Job):
         return Recorded(Status.PASS, digest(example.case), stored=stored, tensors=writer.tensors, size=example.size)
 
 
-Record = RecordJob
-
-
 def _stored(started: Pending | Refusal, writer: Writer) -> schema.Example:
     if isinstance(started, Refusal):
         return store.rejection(started.case, started.error, writer)

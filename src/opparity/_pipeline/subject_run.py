@@ -23,7 +23,6 @@ from opparity._pipeline.context import Request
 from opparity._pipeline.executors import MOST_DEATHS, Executor
 from opparity._pipeline.known import KnownFailures
 from opparity._pipeline.plan import Plan
-from opparity._pipeline.run_log import RunState as RunState
 from opparity._pipeline.suites import Suite
 from opparity._pipeline.triage import Allowance, Triage
 from opparity._store.records import Batch, FindingRecord, Finished, Planned, Tried
