@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
 
     fn: Callable[..., Any]
     dtypes: Sequence[torch.dtype]
-    through: Callable[..., Any]
+    defined_part: Callable[..., Any]
     earlier: tuple[Callable[..., Any] | None, ...]
     numpy: Callable[..., Any]
     limits: Mapping[str, str]
@@ -46,10 +46,10 @@ class Op:
     """What to call, when that is not `torch.<name>`."""
     dtypes: Sequence[torch.dtype] = ALL
     """The dtypes worth trying. Those that PyTorch does not implement are found by trial and left out."""
-    through: Callable[..., Any] | None = None
-    """Called as `through(op, *args, **kwargs)` instead of the operator, to return only what is well defined."""
+    defined_part: Callable[..., Any] | None = None
+    """Called as `defined_part(op, *args, **kwargs)` instead of the operator, to return only what is well defined."""
     earlier: tuple[Callable[..., Any] | None, ...] = ()
-    """What `through` was in earlier releases, oldest first. Goldens hold what it returned, and name their revision."""
+    """What `defined_part` was in earlier releases, oldest first. Goldens hold what it returned, and name their revision."""
     numpy: Callable[..., Any] | None = None
     """An independent reference. It takes the same arguments, with arrays for tensors."""
     limits: Mapping[str, str] = field(default_factory=dict)
@@ -72,13 +72,13 @@ class Op:
         """The entry as it was. None is today's."""
         if revision is None or revision >= self.revision:
             return self
-        return replace(self, through=self.earlier[revision], earlier=self.earlier[:revision])
+        return replace(self, defined_part=self.earlier[revision], earlier=self.earlier[:revision])
 
     @functools.cached_property
     def forms(self) -> tuple[Form, ...]:
         """The spellings that may exist. A case falls back to the function where the reference rejects its form."""
         short = self.name.removeprefix("Tensor.")
-        is_function = self.fn is None and self.through is None and not isinstance(self.function, type)
+        is_function = self.fn is None and self.defined_part is None and not isinstance(self.function, type)
         exists: dict[Form, bool] = {
             "function": True,
             "method": is_function and short == self.name and callable(getattr(torch.Tensor, short, None)),

@@ -59,8 +59,10 @@ def entry(name: str) -> Op:
         writes=name.endswith("_") and not name.endswith("__"),
     )
     generate = _generator(infos, fn or resolve(name), freedom)
-    made = Op(name, FAMILY, generate, fn, dtypes, _through(infos[0], readings), limits=_limits(infos), source="opinfo")
-    return replace(made, through=DEFINED[name], earlier=(made.through,)) if name in DEFINED else made
+    made = Op(
+        name, FAMILY, generate, fn, dtypes, _defined_part(infos[0], readings), limits=_limits(infos), source="opinfo"
+    )
+    return replace(made, defined_part=DEFINED[name], earlier=(made.defined_part,)) if name in DEFINED else made
 
 
 def _generator(infos: Sequence[Any], function: Function, freedom: Freedom) -> Generate:
@@ -120,7 +122,7 @@ def _readings(info: Any, dtype: torch.dtype) -> list[Function]:
     return [_standalone(reading) for reading in found.values()]
 
 
-def _through(info: Any, readings: Sequence[Function]) -> Function | None:
+def _defined_part(info: Any, readings: Sequence[Function]) -> Function | None:
     # In torch 2.11 only the name tells.
     if getattr(info, "has_nondeterministic_output", "empty" in info.name):
         return without_contents

@@ -52,4 +52,4 @@ DEFINED: dict[str, Function] = {
     "native_batch_norm": _statistics_in_training,
     "_native_batch_norm_legit": _statistics_in_training,
 }
-"""By catalog name, each an entry's `through`."""
+"""By catalog name, each an entry's `defined_part`."""

@@ -18,10 +18,12 @@ Builder = Callable[[Sequence[Any]], Any]
 
 
 class Call(torch.nn.Module):
-    def __init__(self, function: Function, case: Case, objects: Sequence[Any], through: Function | None = None) -> None:
+    def __init__(
+        self, function: Function, case: Case, objects: Sequence[Any], defined_part: Function | None = None
+    ) -> None:
         super().__init__()
         self.owner = module_of(function)
-        self.function = _spelled(function, case, through)
+        self.function = _spelled(function, case, defined_part)
         self.build = _builder((case.args, case.kwargs), iter(range(len(case.arguments))), objects)
         self.negate_first = case.producer == "neg"
         takes_gradient = enumerate(tensor.requires_grad for tensor in case.arguments.values())
@@ -102,13 +104,13 @@ def step_function(name: str) -> Function:
     if name == "getitem":
         return operator.getitem
     entry = lookup.native().get(name)
-    if entry and entry.through:
-        return _through(entry.through, entry.function)
+    if entry and entry.defined_part:
+        return _wrapped(entry.defined_part, entry.function)
     return _method(name.removeprefix("Tensor.")) if name.startswith("Tensor.") else lookup.function_named(name)
 
 
-def _spelled(function: Function, case: Case, through: Function | None) -> Function:
-    own = _through(through, function) if through else function
+def _spelled(function: Function, case: Case, defined_part: Function | None) -> Function:
+    own = _wrapped(defined_part, function) if defined_part else function
     if case.program is not None:
         steps = [_step(step, own if step.op == case.op else step_function(step.op)) for step in case.program.steps]
         return _program(steps, tuple(var.index for var in case.program.returns))
@@ -116,8 +118,8 @@ def _spelled(function: Function, case: Case, through: Function | None) -> Functi
     return _method(name) if name else own
 
 
-def _through(through: Function, function: Function) -> Function:
-    return lambda *args, **kwargs: through(function, *args, **kwargs)
+def _wrapped(defined_part: Function, function: Function) -> Function:
+    return lambda *args, **kwargs: defined_part(function, *args, **kwargs)
 
 
 def _method(name: str) -> Function:

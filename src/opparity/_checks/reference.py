@@ -52,7 +52,10 @@ def stage(
     with subject.ambient() if case.construction else contextlib.nullcontext():
         function = with_state(function, case, inputs.tensors, names)
     call = Call(
-        _converting(function, convention.convert), case, subject.objects, subject.op.through if subject.op else None
+        _converting(function, convention.convert),
+        case,
+        subject.objects,
+        subject.op.defined_part if subject.op else None,
     )
     call.owner = module_of(function)
     return Run(case, inputs, call, convention.device, subject=subject, names=names)

@@ -61,7 +61,12 @@ class Pending:
     @property
     def graph_key(self) -> tuple[Any, ...]:
         case, op = self.reference.case, self.subject.op
-        return self.subject.function, op and op.through, case.signature, tuple(t.values for t in case.state.values())
+        return (
+            self.subject.function,
+            op and op.defined_part,
+            case.signature,
+            tuple(t.values for t in case.state.values()),
+        )
 
 
 @dataclass
@@ -248,8 +253,8 @@ class Runner:
         """The calls that read an operator's result run on the target too. Their errors are not the operator's."""
         group = []
         for member in raising:
-            if (op := member.subject.op) is not None and op.through is not None:
-                bare = replace(member.subject, op=replace(op, through=None))
+            if (op := member.subject.op) is not None and op.defined_part is not None:
+                bare = replace(member.subject, op=replace(op, defined_part=None))
                 started = _or_error(functools.partial(self._start, bare, member.asked, member.position))
                 if isinstance(started, Pending) and _returns_tensors(started.reference):
                     group.append(started)

@@ -23,7 +23,7 @@ _BYTES_AT_ONCE = 2**26
 def joinable(operation: Operation) -> bool:
     """Whether its result is the same on both sides and on any device, so that later steps may build on it."""
     entry = lookup.native().get(operation.name)
-    open_result = entry is not None and entry.through is not None and operation.name != "Tensor.__setitem__"
+    open_result = entry is not None and entry.defined_part is not None and operation.name != "Tensor.__setitem__"
     return operation.step is not None and bool(operation.reads) and not (operation.random or open_result)
 
 

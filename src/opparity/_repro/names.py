@@ -34,7 +34,7 @@ def parameters_of(subject: Subject, case: Case) -> dict[int, str]:
         own = op is None or function is not op.function
         found = _positional(function, constructed=case.construction is not None)
         names |= {n: name for n, name in enumerate(found) if own or not _GENERIC.fullmatch(name)}
-    if op and op.through and (first := _positional(op.through)[1:]):
+    if op and op.defined_part and (first := _positional(op.defined_part)[1:]):
         # It may hand the operator other arguments than it is given.
         return {n: name for n, name in enumerate(first) if not _GENERIC.fullmatch(name)}
     return names

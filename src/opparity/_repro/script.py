@@ -221,12 +221,12 @@ class _Writer:
 
         def own(*rest: Any) -> str:
             named = self._needs_subject or case.construction
-            return through(self._callee if named else rendering.spelling(case.op), op and op.through, *rest)
+            return through(self._callee if named else rendering.spelling(case.op), op and op.defined_part, *rest)
 
         def other(name: str, *rest: Any) -> str:
             entry = lookup.native().get(name)
             function = f"({self._expression(entry.fn)})" if entry and entry.fn else rendering.spelling(name)
-            return through(function, entry and entry.through, *rest)
+            return through(function, entry and entry.defined_part, *rest)
 
         lines = [
             *self._producers(),

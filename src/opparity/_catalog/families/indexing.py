@@ -265,7 +265,7 @@ def _selected_shape(shape: Shape, key: Any) -> Shape:
     return tuple(torch.empty(shape, dtype=torch.bool, device="cpu")[zeros].shape)
 
 
-@op("Tensor.__setitem__", through=after_assignment)
+@op("Tensor.__setitem__", defined_part=after_assignment)
 def _setitem(d: Draw) -> Arguments:
     x = d.tensor(d.shape(), Domain(written=True))
     key = _key(d, x.shape, distinct=True)

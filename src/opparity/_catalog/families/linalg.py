@@ -139,13 +139,13 @@ def _numpy_cholesky_inverse(x: Any, upper: bool = False) -> Any:
     return np.linalg.inv(_numpy_unfactored(x, upper))
 
 
-@op("cholesky_solve", dtypes=INEXACT, through=_on_a_triangle, numpy=_numpy_cholesky_solve)
+@op("cholesky_solve", dtypes=INEXACT, defined_part=_on_a_triangle, numpy=_numpy_cholesky_solve)
 def _cholesky_solve(d: Draw) -> Arguments:
     factor = _square(d, _DEFINITE)
     return call(_right_side(d, factor), factor, upper=d.maybe(True, False))
 
 
-@op("cholesky_inverse", dtypes=FLOATS, through=_on_a_triangle, numpy=_numpy_cholesky_inverse)
+@op("cholesky_inverse", dtypes=FLOATS, defined_part=_on_a_triangle, numpy=_numpy_cholesky_inverse)
 def _cholesky_inverse(d: Draw) -> Arguments:
     return call(_square(d, _DEFINITE), upper=d.maybe(True, False))
 
@@ -168,7 +168,7 @@ def _solution(lstsq: Function, *args: torch.Tensor, **keywords: Any) -> Any:
     "linalg.lstsq",
     fatal=lambda case: case.tensors["y"].numel == 0,
     dtypes=INEXACT,
-    through=_solution,
+    defined_part=_solution,
     numpy=lambda a, b, driver=None: np.linalg.pinv(a) @ b,
 )
 def _lstsq(d: Draw) -> Arguments:
@@ -194,7 +194,7 @@ def _qr_properties(qr: Function, x: torch.Tensor, **keywords: Any) -> Any:
 @op(
     "linalg.qr",
     dtypes=INEXACT,
-    through=_qr_properties,
+    defined_part=_qr_properties,
     numpy=lambda x, mode="": (x.conj().mT @ x if mode == "r" else x,),
 )
 def _qr(d: Draw) -> Arguments:
@@ -213,7 +213,7 @@ def _spectral_domain(d: Draw, domain: Domain) -> Domain:
     return replace(_MILD, grad=False) if d.chance(0.4) else domain
 
 
-@op("linalg.svd", dtypes=INEXACT, through=_svd_properties, numpy=lambda x, **_: (np.linalg.svdvals(x), x))
+@op("linalg.svd", dtypes=INEXACT, defined_part=_svd_properties, numpy=lambda x, **_: (np.linalg.svdvals(x), x))
 def _svd(d: Draw) -> Arguments:
     return call(_rectangle(d, _spectral_domain(d, _INVERTIBLE)), full_matrices=d.maybe(False, True))
 
@@ -233,7 +233,7 @@ def _numpy_eigh(x: Any, **keywords: Any) -> Any:
     return values, (vectors * values[..., None, :]) @ vectors.conj().mT
 
 
-@op("linalg.eigh", dtypes=INEXACT, through=_eigh_properties, numpy=_numpy_eigh, limits=_HERMITIAN)
+@op("linalg.eigh", dtypes=INEXACT, defined_part=_eigh_properties, numpy=_numpy_eigh, limits=_HERMITIAN)
 @op("linalg.eigvalsh", dtypes=INEXACT, numpy=np.linalg.eigvalsh, limits=_HERMITIAN)
 def _eigh(d: Draw) -> Arguments:
     # A matrix that is not symmetric shows whether only the named triangle is read.
@@ -246,7 +246,7 @@ def _power_sums(eigvals: Function, x: torch.Tensor) -> Any:
     return values.sum(-1), (values * values).sum(-1), (values * values * values).sum(-1)
 
 
-@op("linalg.eigvals", dtypes=INEXACT, through=_power_sums)
+@op("linalg.eigvals", dtypes=INEXACT, defined_part=_power_sums)
 def _eigvals(d: Draw) -> Arguments:
     return call(_square(d, _spectral_domain(d, _INVERTIBLE), most=35))
 
@@ -261,8 +261,8 @@ def _lu_product(lu_factor: Function, x: torch.Tensor) -> Any:
     return permutation @ lower @ upper
 
 
-@op("linalg.lu", dtypes=INEXACT, through=_lu_properties, numpy=lambda x: (x,))
-@op("linalg.lu_factor", dtypes=INEXACT, through=_lu_product, numpy=lambda x: x)
+@op("linalg.lu", dtypes=INEXACT, defined_part=_lu_properties, numpy=lambda x: (x,))
+@op("linalg.lu_factor", dtypes=INEXACT, defined_part=_lu_product, numpy=lambda x: x)
 def _lu(d: Draw) -> Arguments:
     return call(_rectangle(d, _INVERTIBLE))
 

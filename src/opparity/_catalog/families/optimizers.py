@@ -44,7 +44,7 @@ def _optimizer(names: str, fused: bool = False, **keywords: tuple[Any, ...]) -> 
         options[d.pick("foreach", *["fused"] * fused)] = d.maybe(False, True)
         return call(histories, lr=rate, **options, weight_decay=d.maybe(0, 0.1, 0.5), maximize=d.maybe(*_FLAG))
 
-    declare([f"optim.{name}" for name in names.split()], generate, dtypes=FLOATS, through=take_steps)
+    declare([f"optim.{name}" for name in names.split()], generate, dtypes=FLOATS, defined_part=take_steps)
 
 
 _optimizer("SGD", fused=True, momentum=(0, 0.9, 0.5), dampening=(0, 0.25), nesterov=_FLAG)

@@ -155,7 +155,7 @@ def _any_mode(mode: Reference, x: torch.Tensor, **keywords: Any) -> Any:
     return count.view_as(values), ((kept == picked) | unordered).view_as(indices), apart
 
 
-@op("mode", through=_any_mode, earlier=(None,))
+@op("mode", defined_part=_any_mode, earlier=(None,))
 def _mode(d: Draw) -> Arguments:
     shape = d.shape()
     dim = d.axis(len(shape)) if d.chance(0.6) else OMIT

@@ -99,7 +99,7 @@ def _as_sets(topk: Callable[..., Any], x: torch.Tensor, k: int, **keywords: Any)
     return values.sort(dim).values, x.gather(dim, indices).sort(dim).values
 
 
-declare("topk.unsorted", _selection, fn=unsorted_topk, through=_as_sets, dtypes=REAL)
+declare("topk.unsorted", _selection, fn=unsorted_topk, defined_part=_as_sets, dtypes=REAL)
 
 
 @op("kthvalue", dtypes=REAL, numpy=_numpy_kthvalue)
