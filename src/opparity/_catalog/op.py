@@ -49,7 +49,7 @@ class Op:
     defined_part: Callable[..., Any] | None = None
     """Called as `defined_part(op, *args, **kwargs)` instead of the operator, to return only what is well defined."""
     earlier: tuple[Callable[..., Any] | None, ...] = ()
-    """What `defined_part` was in earlier releases, oldest first. Goldens hold what it returned, and name their revision."""
+    """`defined_part` in earlier releases, oldest first. Goldens hold what it returned, and name their revision."""
     numpy: Callable[..., Any] | None = None
     """An independent reference. It takes the same arguments, with arrays for tensors."""
     limits: Mapping[str, str] = field(default_factory=dict)
