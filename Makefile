@@ -30,7 +30,7 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/opparity ops --json | $(BIN)/python tests/helpers/operator_table.py docs/operators.md
-	$(BIN)/python -m opparity._profile.costs.documentation docs/costs.md
+	$(BIN)/python tests/helpers/cost_table.py docs/costs.md
 
 # One at a time, or larger: make bench BENCH="inductor --operators 12"
 bench: $(VENV)/.dev

@@ -2,6 +2,7 @@
 
 import math
 
+import cost_table
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import opparity
 from opparity._cases.observation import identical
 from opparity._profile.arguments import UNRECORDED, Tensor
-from opparity._profile.costs import MODELS, cost, documentation
+from opparity._profile.costs import MODELS, cost
 
 
 def recorded(function, op=None):
@@ -173,4 +174,4 @@ def test_equal_numbers_of_different_types_make_tensors_of_different_sizes():
 def test_every_model_is_of_a_real_operator_and_is_documented():
     assert [name for name in MODELS if not (hasattr(torch.ops.aten, name) or hasattr(torch.ops.aten, f"{name}_"))] == []
     assert all(model.text for model in MODELS.values())
-    assert (ROOT / "docs/costs.md").read_text(encoding="utf-8") == documentation.page(), "make docs"
+    assert (ROOT / "docs/costs.md").read_text(encoding="utf-8") == cost_table.page(), "make docs"

@@ -21,7 +21,7 @@ from torch.distributed.tensor.experimental import register_sharding
 
 import opparity
 from opparity._checks import subject as subjects
-from opparity._checks.reference import CallConvention, Reference
+from opparity._checks.reference import CallConvention, LiveReference
 from opparity._core.errors import UsageError
 from opparity._explain.sharding import first_astray
 from opparity._pipeline import findings
@@ -330,7 +330,7 @@ def test_the_call_whose_rule_is_wrong_is_named_and_not_those_that_inherit_its_re
     with contextlib.closing(target):
         found = [
             first_astray(
-                subject, Reference(subject, replace(subject.case, placement={"x": where}), CallConvention()), target
+                subject, LiveReference(subject, replace(subject.case, placement={"x": where}), CallConvention()), target
             )
             for where in ("Partial()", "Shard(0)")
         ]

@@ -9,7 +9,7 @@ from opparity._cases.case import Case
 from opparity._cases.observation import as_tensor
 from opparity._checks import forward, gradient, huge, mutation, repeat, rng
 from opparity._checks.outcome import Failure, Mismatch, Outcome
-from opparity._checks.reference import Reference as LiveReference
+from opparity._checks.reference import LiveReference
 from opparity._checks.severity import Retry, severity_of
 from opparity._checks.trial import Reference, Trial
 from opparity._core.vocabulary import Check, Severity, Status

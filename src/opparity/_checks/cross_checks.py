@@ -11,7 +11,7 @@ from opparity._cases.case import Case, Tensor, substitute
 from opparity._cases.observation import Observation, as_tensor, identical, outputs_of
 from opparity._checks.assertions import value_mismatch
 from opparity._checks.outcome import Mismatch
-from opparity._checks.reference import Reference
+from opparity._checks.reference import LiveReference
 from opparity._checks.trial import Trial
 from opparity._core.vocabulary import Check
 from opparity._reference.oracles import oracle_for
@@ -36,7 +36,7 @@ def _plain_call(trial: Trial) -> Observation:
     if trial.case.form not in ("inplace", "out"):
         return {}
     try:
-        plain = Reference(trial.subject, _as_function(trial.case), trial.reference.convention)
+        plain = LiveReference(trial.subject, _as_function(trial.case), trial.reference.convention)
     except Exception:
         return {}
     pairs = [

@@ -11,7 +11,7 @@ import torch
 
 from opparity._cases.case import Case
 from opparity._checks.outcome import Mismatch
-from opparity._checks.reference import CallConvention, Reference
+from opparity._checks.reference import CallConvention, LiveReference
 from opparity._checks.runs import BackwardError
 from opparity._checks.subject import Subject
 from opparity._core.errors import summary
@@ -86,7 +86,7 @@ def may_break_device(subject: Subject, case: Case, device: str) -> bool:
     if torch.device(device).type not in _ASSERTING or any(tensor.on_host for tensor in case.tensors.values()):
         return False
     try:
-        Reference(subject, case, CallConvention(device="meta"))
+        LiveReference(subject, case, CallConvention(device="meta"))
     except Exception as error:
         return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
     return True

@@ -9,7 +9,7 @@ from opparity._cases.layouts import overlaps
 from opparity._cases.observation import Slot
 from opparity._checks.assertions import value_mismatch
 from opparity._checks.outcome import Mismatch
-from opparity._checks.reference import Reference
+from opparity._checks.reference import LiveReference
 from opparity._checks.subject import Subject
 from opparity._core.vocabulary import Check
 from opparity._judge.comparison import Deviation
@@ -54,7 +54,7 @@ def against_eager(trial: "Trial", slots: list[Slot]) -> Mismatch | None:
     return None
 
 
-def disagreement(subject: Subject, reference: Reference, oracle: Oracle, slot: Slot) -> Slope | None:
+def disagreement(subject: Subject, reference: LiveReference, oracle: Oracle, slot: Slot) -> Slope | None:
     """An element at which the float64 reference's gradient is not the slope of its outputs."""
     case = reference.case
     if case.backward is None or _by_convention(subject) or not _smooth(reference, oracle):
@@ -80,7 +80,7 @@ def _by_convention(subject: Subject) -> bool:
     return subject.op is not None and "finite_differences" in subject.op.limits
 
 
-def _smooth(reference: Reference, oracle: Oracle) -> bool:
+def _smooth(reference: LiveReference, oracle: Oracle) -> bool:
     return oracle.has_derivative and not oracle.kinks and not (reference.random and oracle.weakness)
 
 

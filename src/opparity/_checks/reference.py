@@ -61,7 +61,7 @@ def stage(
     return Run(case, inputs, call, convention.device, subject=subject, names=names)
 
 
-class Reference:
+class LiveReference:
     """The reference's run of one case in working precision, and the means to run it again."""
 
     def __init__(self, subject: Subject, case: Case, convention: CallConvention) -> None:
@@ -107,13 +107,13 @@ class Reference:
         )
 
 
-def run_reference(subject: Subject, case: Case, device: str) -> Reference:
+def run_reference(subject: Subject, case: Case, device: str) -> LiveReference:
     """The first form of the case that the reference accepts, called in the first way that works."""
     errors: list[BaseException] = []
     for convention in _ways(subject, case, device):
         for form in _forms(subject, case, convention, errors):
             try:
-                return Reference(subject, form, convention)
+                return LiveReference(subject, form, convention)
             except Exception as error:
                 errors.append((error.__cause__ or error) if isinstance(error, BackwardError) else error)
     raise Rejected from errors[0]
@@ -159,7 +159,7 @@ def _forms(subject: Subject, case: Case, convention: CallConvention, errors: lis
 def with_out(subject: Subject, case: Case, convention: CallConvention) -> Case | None:
     """The case with `out=` tensors of the shapes and dtypes that the plain call returns."""
     try:
-        outputs = Reference(subject, replace(case, form="function"), convention).eager.of_kind("output")
+        outputs = LiveReference(subject, replace(case, form="function"), convention).eager.of_kind("output")
     except Exception:
         return None
     if not outputs or not all(isinstance(value, torch.Tensor) for value in outputs.values()):

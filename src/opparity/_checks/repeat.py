@@ -17,7 +17,7 @@ from opparity._cases.values import values_of, with_values
 from opparity._checks import repro_helpers, reruns
 from opparity._checks.assertions import source, value_mismatch
 from opparity._checks.outcome import Mismatch
-from opparity._checks.reference import Reference
+from opparity._checks.reference import LiveReference
 from opparity._checks.reruns import Values
 from opparity._checks.runs import Run
 from opparity._checks.trial import Trial
@@ -136,7 +136,7 @@ def _stale(trial: Trial, first: Values, run: Run, other: Case, between: tuple[st
     if not same or trial.plain_eager or trial.random:
         return None
     try:
-        reference = Reference(trial.subject, other, trial.reference.convention)
+        reference = LiveReference(trial.subject, other, trial.reference.convention)
     except Exception:
         return None
     later = trial.on_other_values(reference, trial.got)

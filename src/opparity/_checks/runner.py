@@ -22,8 +22,7 @@ from opparity._checks.assess import assess, digest, failed, first_mismatch
 from opparity._checks.calls import Call
 from opparity._checks.graph import Graph
 from opparity._checks.outcome import Mismatch, Outcome
-from opparity._checks.reference import Reference as LiveReference
-from opparity._checks.reference import Rejected, run_reference
+from opparity._checks.reference import LiveReference, Rejected, run_reference
 from opparity._checks.runs import Run
 from opparity._checks.severity import Retry
 from opparity._checks.subject import Subject

@@ -15,8 +15,7 @@ from opparity._cases.observation import Observation, Slot, as_tensor, identical
 from opparity._checks import finite_differences
 from opparity._checks.assertions import value_mismatch
 from opparity._checks.outcome import Mismatch
-from opparity._checks.reference import CallConvention
-from opparity._checks.reference import Reference as LiveReference
+from opparity._checks.reference import CallConvention, LiveReference
 from opparity._checks.runs import Cotangents, Run
 from opparity._checks.subject import Subject
 from opparity._core.settings import Settings

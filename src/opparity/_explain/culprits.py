@@ -22,7 +22,7 @@ from opparity._cases.observation import as_tensor, identical
 from opparity._checks import subject as subjects
 from opparity._checks.graph import Graph
 from opparity._checks.outcome import Failure
-from opparity._checks.reference import CallConvention, Reference
+from opparity._checks.reference import CallConvention, LiveReference
 from opparity._checks.repro_helpers import scaled_copy
 from opparity._checks.subject import Subject
 from opparity._core.known import DEATHS
@@ -64,7 +64,7 @@ def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | 
         return None
     try:
         with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
-            reference = Reference(subject, failure.ran, CallConvention())
+            reference = LiveReference(subject, failure.ran, CallConvention())
             if failure.ran.placement:
                 return _on_ranks(subject, reference, target)
             return _search(reference, failure, None if is_plain_eager(target) else target)
@@ -78,7 +78,7 @@ def can_have_culprit(failure: Failure) -> bool:
     return failure.mismatch.symptom not in DEATHS if failure.ran.placement else failure.mismatch.values is not None
 
 
-def _on_ranks(subject: Subject, reference: Reference, target: Target) -> Culprit | None:
+def _on_ranks(subject: Subject, reference: LiveReference, target: Target) -> Culprit | None:
     # Only this target needs DTensor, which is slow to import.
     from opparity._explain import sharding
 
@@ -91,7 +91,7 @@ def _on_ranks(subject: Subject, reference: Reference, target: Target) -> Culprit
     return Culprit(kernel, None, "", name if len(listing.calls or listing.views) > 1 else None)
 
 
-def _search(reference: Reference, failure: Failure, target: Target | None) -> Culprit | None:
+def _search(reference: LiveReference, failure: Failure, target: Target | None) -> Culprit | None:
     staged = reference.experiment()
     with _Listing((), _DEEPEST if target else 1) as listing:
         staged.run()

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from opparity import _torch_private as private
 from opparity._cases.case import leaves, substitute
 from opparity._checks.graph import Graph
-from opparity._checks.reference import Reference
+from opparity._checks.reference import LiveReference
 from opparity._checks.subject import Subject
 from opparity._explain import kernels
 from opparity._targets.base import Target
@@ -26,7 +26,7 @@ class AstrayError(Exception):
         super().__init__(f"<<{private.op_name(op)}>><<{kernels.described(op, args, kwargs)}>>")
 
 
-def first_astray(subject: Subject, reference: Reference, target: Target) -> tuple[str, str] | None:
+def first_astray(subject: Subject, reference: LiveReference, target: Target) -> tuple[str, str] | None:
     """The operator's name, and its kernel with the modes that it is given."""
     assert isinstance(target, Sharded)
     case, material = reference.case, reference.material

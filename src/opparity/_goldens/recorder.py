@@ -10,7 +10,7 @@ from opparity._aten.precision import AllowedPrecision
 from opparity._cases.case import Tensor
 from opparity._checks.assess import digest
 from opparity._checks.outcome import Outcome
-from opparity._checks.reference import CallConvention, Reference, stage
+from opparity._checks.reference import CallConvention, LiveReference, stage
 from opparity._checks.runner import Pending, Refusal, Runner, Watch
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
@@ -78,7 +78,7 @@ def _stored(started: Pending | Refusal, writer: Writer) -> schema.Example:
     if isinstance(started, Refusal):
         return store.rejection(started.case, started.error, writer)
     subject, reference = started.subject, started.reference
-    assert isinstance(reference, Reference)
+    assert isinstance(reference, LiveReference)
     got = reference.eager
     if reference.convention.convert:
         # The dtypes of the subject's own results say how far it may round, where it runs on this machine.

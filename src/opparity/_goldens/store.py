@@ -10,7 +10,7 @@ from opparity._cases.buffers import same_bits
 from opparity._cases.case import Case
 from opparity._cases.given import is_dense
 from opparity._cases.observation import Slot, as_tensor, identical, is_numpy
-from opparity._checks.reference import Reference
+from opparity._checks.reference import LiveReference
 from opparity._core.errors import summary
 from opparity._goldens import calls, schema
 from opparity._goldens.arrays import Writer
@@ -27,7 +27,7 @@ def rejection(case: Case, error: BaseException, writer: Writer) -> schema.Exampl
     return schema.Example(call=calls.store_call(case, writer), error=schema.Rejection(type=kind, message=message))
 
 
-def example(reference: Reference, evidence: Evidence, user_reference: bool, writer: Writer) -> schema.Example:
+def example(reference: LiveReference, evidence: Evidence, user_reference: bool, writer: Writer) -> schema.Example:
     storages: list[torch.UntypedStorage] = []
     own = reference.values is not reference.material.values
     return schema.Example(
@@ -47,7 +47,7 @@ def example(reference: Reference, evidence: Evidence, user_reference: bool, writ
 
 
 def _value(
-    reference: Reference, evidence: Evidence, slot: Slot, storages: list[torch.UntypedStorage], writer: Writer
+    reference: LiveReference, evidence: Evidence, slot: Slot, storages: list[torch.UntypedStorage], writer: Writer
 ) -> schema.Value:
     value = reference.eager.seen[slot]
     fields: dict[str, Any] = {"kind": slot.kind, "name": slot.name}
@@ -105,14 +105,14 @@ def _excuse(excuse: Excuse, writer: Writer) -> schema.Excuse:
     )
 
 
-def _generator(reference: Reference, writer: Writer) -> schema.Random | None:
+def _generator(reference: LiveReference, writer: Writer) -> schema.Random | None:
     if not reference.random or reference.eager.rng_after is None:
         return None
     before = torch.Generator().manual_seed(reference.case.seed).get_state()
     return schema.Random(before=writer.add(before), after=writer.add(reference.eager.rng_after))
 
 
-def _written_storages(reference: Reference, writer: Writer) -> dict[str, schema.Array]:
+def _written_storages(reference: LiveReference, writer: Writer) -> dict[str, schema.Array]:
     material, found = reference.material, {}
     for name in reference.case.tensors:
         before, after = material.buffers[material.key(name)], reference.eager.inputs.buffers.get(material.key(name))

@@ -12,7 +12,7 @@ import torch
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case
 from opparity._cases.generate import Generator, Space
-from opparity._checks.reference import CallConvention, Reference, Rejected, run_reference, stage
+from opparity._checks.reference import CallConvention, LiveReference, Rejected, run_reference, stage
 from opparity._checks.runs import Run
 from opparity._checks.subject import Subject
 from opparity._core.errors import summary
@@ -123,7 +123,7 @@ def _batch(run: Run) -> Batch:
     return Batch([run.call], [run.arguments], [run.case])
 
 
-def _reference_work(subject: Subject, reference: Reference, device: str) -> tuple[Work, str]:
+def _reference_work(subject: Subject, reference: LiveReference, device: str) -> tuple[Work, str]:
     """On the subject's device where it runs there, and behind the same wrappers, so that the race is fair."""
     with contextlib.suppress(Exception):
         return _staged(subject, reference.case, CallConvention(device=device)), ""

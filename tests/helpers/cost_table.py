@@ -1,4 +1,4 @@
-"""Writes docs/costs.md: `python -m opparity._profile.costs.documentation docs/costs.md`."""
+"""The page of cost formulas. Run this file with the path of the page to rewrite it."""
 
 import sys
 from pathlib import Path
