@@ -2,14 +2,19 @@
 
 import cmath
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
 
 from opparity._core.vocabulary import Precision
 
-_GRANTED_UNITS = {Precision.TF32: 2.0**-10, Precision.FLOAT16: 2.0**-11, Precision.BFLOAT16: 2.0**-8}
-_FLAG_UNITS = {"tf32": _GRANTED_UNITS[Precision.TF32], "bf16": _GRANTED_UNITS[Precision.BFLOAT16]}
+TF32_UNIT = 2.0**-10
+"""Twice that of float16, which has as many digits, since tensor cores truncate."""
+_STEP_UNITS = {Precision.FLOAT16: 2.0**-11, Precision.BFLOAT16: 2.0**-8}
+_OPERAND_UNITS = {Precision.TF32: TF32_UNIT, Precision.FLOAT8_E4M3FN: 2.0**-4, Precision.FLOAT8_E5M2: 2.0**-3}
+"""These are formats for the operands of products. Nothing else computes in them."""
+_FLAG_UNITS = {"tf32": TF32_UNIT, "bf16": _STEP_UNITS[Precision.BFLOAT16]}
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,22 @@ def unit(dtype: torch.dtype) -> float:
     """The largest relative error of one rounding. Doubled for float64, where the oracle rounds too."""
     eps = torch.finfo(dtype).eps
     return eps if eps < 1e-15 else eps / 2
+
+
+def step_unit(dtype: torch.dtype) -> float:
+    """The unit of a step on values of this dtype. Float8 is only stored, and is widened to compute."""
+    return min(unit(dtype), unit(torch.bfloat16))
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def to_digits(values: torch.Tensor, rounding: float, truncate: bool = False) -> torch.Tensor:
+    """Real values, rounded to the binary format that has this unit and no limit on its range."""
+    fractions, exponents = torch.frexp(values)
+    scale = 2.0 ** round(-math.log2(rounding))
+    return torch.ldexp((fractions * scale).trunc() if truncate else (fractions * scale).round(), exponents) / scale
 
 
 def inexact(dtype: torch.dtype) -> bool:
@@ -83,8 +104,8 @@ def grants(precision: Precision | None, device: str) -> tuple[AllowedPrecision, 
         # On the CPU the reference runs under the same autocast, and the oracle sees its casts.
         units["everywhere"] = 0 if kind == "cpu" else unit(torch.get_autocast_dtype(kind))
     if precision:
-        for operators in ("matmul", "convolution", "rnn") if precision is Precision.TF32 else ("everywhere",):
-            units[operators] = max(units[operators], _GRANTED_UNITS[precision])
+        for operators in ("matmul", "convolution", "rnn") if precision in _OPERAND_UNITS else ("everywhere",):
+            units[operators] = max(units[operators], (_STEP_UNITS | _OPERAND_UNITS)[precision])
         notes.append(f"{precision} precision is granted")
     return AllowedPrecision(**units), notes
 

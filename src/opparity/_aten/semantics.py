@@ -42,7 +42,7 @@ def _of_operator(op: Any) -> Semantics:
     known = table.lookup(name := full.removesuffix("_").removeprefix("_foreach_"))
     if namespace != "aten" or full.startswith("_foreach_"):
         # These reuse the manual's names with other arguments.
-        known = replace(known, formula=None, undefined=(), widen=Semantics().widen)
+        known = replace(known, formula=None, terms=None, undefined=(), widen=Semantics().widen)
     if namespace not in ("aten", "prims"):
         return replace(known, exact=False, pointwise=False, allocates=False, along_axes=True)
     # In-place and out= overloads often lack the tag that their functional form has.
@@ -63,6 +63,8 @@ def _depths(
     outputs = [result.numel() for result in results if inexact(result.dtype) and result.numel()]
     if not (sizes and outputs):
         return [1]
+    if meaning.terms:
+        return [meaning.terms(arguments)]
     if meaning.name.endswith("batch_norm") and arguments.get("training") is False:
         return [1]
     first = inputs[0]

@@ -5,6 +5,7 @@ taken to round as a library function does, and to leave nothing open.
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,8 @@ class Semantics:
     """Takes a step for each element of an axis."""
     depth: float = 1
     """The number of terms behind one element. It comes from the shapes of a call."""
+    terms: Callable[[Arguments], float] | None = None
+    """The depth of a call, for an operator whose shapes would mislead."""
     formula: Callable[..., torch.Tensor] | None = None
     """The manual's, for the first result, where that rounds worse than eager's kernel."""
 
@@ -103,6 +106,20 @@ def _short_series(arguments: Arguments, dtype: torch.dtype) -> Arguments:
     """Polygamma takes a step for each unit below zero, except at a pole, where the judge has no opinion."""
     x = arguments["self"]
     return {"self": torch.where(x.double() > -_MOST_STEPS, x, x.floor())} if arguments["n"] > 1 else {}
+
+
+def _targets(arguments: Arguments) -> float:
+    """A likelihood picks one class of each sample."""
+    return arguments["target"].numel() if arguments["reduction"] and "grad_output" not in arguments else 1
+
+
+def _taps(arguments: Arguments) -> float:
+    """A weight's gradient sums over every position, and an input's over the channels that it feeds."""
+    weight, incoming = arguments["weight"], arguments.get("grad_output")
+    each_way = [weight.numel() / max(weight.size(0), 1), weight.numel() / max(weight.size(1), 1) / arguments["groups"]]
+    if incoming is None:
+        return each_way[arguments["transposed"]]
+    return max(*each_way, incoming.numel() / max(incoming.size(1), 1))
 
 
 def _skips_or_scales_rows(arguments: Arguments) -> bool:
@@ -205,9 +222,11 @@ TABLE = (
         summing=True,
         mixed_axes=_IMAGE,
     ),
+    _row("_?convolution(_backward)?", terms=_taps),
     _row("_cdist_forward _euclidean_dist", kind="matmul"),
     _row(".*(dist|dist_forward|norm)", ("nan-operand", undefined.nan_in_count)),
     _row(".*(var|std|norm).*", normalises=True),
+    _row("native_layer_norm", terms=lambda arguments: math.prod(arguments["normalized_shape"])),
     _row(r"_?[cp]dist.* multi.*margin_loss.* .*ctc_loss.*", along_axes=True),
     _row(".*rnn.* .*lstm.* .*gru.*", kind="rnn", along_axes=True),
     # Softmax, attention and losses.
@@ -221,6 +240,7 @@ TABLE = (
         along_axes=True,
         mixed_axes=_MATRIX,
     ),
+    _row("nll_loss(2d)?_(forward|backward)", terms=_targets),
     _row("_ctc_loss", logarithmic=True),
     _row("_ctc_loss_backward", cancels=True),
     _row("binary_cross_entropy_backward", ("clamped-probability", undefined.clamped_probability)),

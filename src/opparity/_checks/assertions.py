@@ -1,20 +1,30 @@
 """Mismatches of values, worded for people and as assertions."""
 
+import base64
 import cmath
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from opparity._cases.case import dtype_name
 from opparity._cases.observation import Slot
-from opparity._checks.outcome import DROPS_NAN, GIVES_NAN, OUT_OF_RANGE, SINGLE_PRECISION, Mismatch
+from opparity._checks.outcome import DROPS_NAN, GIVES_NAN, OUT_OF_RANGE, SINGLE_PRECISION, Mismatch, Numbers
 from opparity._checks.sampling import sample_of
 from opparity._core.measurements import Sample
 from opparity._core.vocabulary import Check
-from opparity._judge.comparison import Deviation
+from opparity._judge import tiles
+from opparity._judge.comparison import CLIP, Deviation, Statistic
+from opparity._judge.diagnosis import by_factor, direction
 
 _SINGLE = torch.finfo(torch.float32)
+_ENOUGH_ELEMENTS = 8192
+_FORMULAS = {
+    "scale": "(errors * expected / unit).sum() / (expected / unit).square().sum()",
+    "size": "errors.square().sum().div(unit.isfinite().sum()).sqrt()",
+}
+_MEAN = "errors.sum() / unit.isfinite().sum()"
 
 
 def tensor_source(name: str) -> str:
@@ -53,7 +63,7 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
     lines.append(f'assert {test}, f"got {{got}}, expected {{expected}}"')
     sample = sample_of(d)
     manner = _manner(d, sample)
-    return Mismatch(
+    mismatch = Mismatch(
         check,
         f"{slot.kind} value",
         message + _remark(manner, d),
@@ -66,7 +76,60 @@ def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = 
         expected=(dtype_name(d.dtype), repr(d.expected)) if d.dtype and type(d.expected) in (int, float) else None,
         values=(repr(complex(d.got)), repr(complex(d.expected))),
         slot=slot,
+        diagnosis=d.diagnosis,
     )
+    return _of_many(mismatch, slot, d, d.statistic) if d.statistic else mismatch
+
+
+def _of_many(mismatch: Mismatch, slot: Slot, d: Deviation, statistic: Statistic) -> Mismatch:
+    """The mismatch, worded and asserted by the statistic that failed. A repro holds a sample if that fails as well."""
+    kind, region, value, limit, _ = statistic
+    got, expected, units = (each[region].flatten() for each in (*d.elements[:2], statistic.units))
+    subscript, count = tiles.shown(region, d.shape), int(units.isfinite().sum())
+    step = max(len(got) // _ENOUGH_ELEMENTS, 1) | 1
+    if abs(_measured(kind, got[::step], expected[::step], units[::step])) < (abs(value) + limit) / 2:
+        step = 1
+    vectors = {"expected": expected.where(units.isfinite(), 0)[::step], "unit": units[::step]}
+    name = {"scale": "relative_bias", "size": "rms_error"}.get(kind, "mean_error")
+    proof = (
+        f"got = torch.as_tensor({source(slot)}).detach().cpu().double(){subscript}.flatten()"
+        + (f"[::{step}]" if step > 1 else ""),
+        f"# `unit` is each element's {'rounding error' if kind in (*_FORMULAS, 'offset') else 'last place'}.",
+        f"errors = ((got - expected) / unit).nan_to_num(0).clamp(-{CLIP}, {CLIP})",
+        f"{name} = {_FORMULAS.get(kind, _MEAN)}",
+        f'assert abs({name}) <= {limit:.3g}, f"{name} is {{{name}:.3g}}, and rounding explains {limit:.3g}"',
+    )
+    place = f"{slot} at {subscript}" if subscript and slot.kind != "output" else f"{slot}{subscript}"
+    return replace(
+        mismatch,
+        message=f"{place}: over {count} elements, {_in_words(statistic, got, expected, units)}",
+        proof=proof,
+        excess=abs(value) / limit,
+        numbers=tuple(
+            Numbers(key, base64.b64encode(v.float().numpy().tobytes()).decode()) for key, v in vectors.items()
+        ),
+    )
+
+
+def _measured(kind: str, got: torch.Tensor, expected: torch.Tensor, unit: torch.Tensor, clip: float = CLIP) -> float:
+    """What the repro's formula gives."""
+    errors, signal = ((got - expected) / unit).nan_to_num(0).clamp(-clip, clip), (expected / unit).nan_to_num(0)
+    if kind == "scale":
+        return ((errors * signal).sum() / signal.square().sum()).item()
+    count = unit.isfinite().sum()
+    return (errors.square().sum().div(count).sqrt() if kind == "size" else errors.sum() / count).item()
+
+
+def _in_words(statistic: Statistic, got: torch.Tensor, expected: torch.Tensor, units: torch.Tensor) -> str:
+    kind, limit = statistic.kind, statistic.limit
+    value = _measured(kind, got, expected, units, math.inf)
+    if kind == "scale":
+        return f"it is {by_factor(value)} on average, and rounding explains {by_factor(limit).partition(' too')[0]}"
+    if kind == "size":
+        return f"the RMS error is {value:.3g} envelopes, and rounding explains {limit:.2g}"
+    if kind == "offset":
+        return f"the mean error is {value:.3g} envelopes, and rounding explains {limit:.2g}"
+    return f"the mean error is {abs(value):.2f} of the last place; it {direction(statistic)}"
 
 
 def _remark(manner: str, d: Deviation) -> str:

@@ -1,6 +1,7 @@
 """How one case ended, as plain data that crosses between processes."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opparity._cases.case import Case, Tensor
 from opparity._cases.observation import Slot
@@ -11,6 +12,14 @@ OUT_OF_RANGE, SINGLE_PRECISION, GIVES_NAN, DROPS_NAN = "out of range", "single p
 LEFT_WIDE = "left in float32"
 GENERAL_MANNERS = (SINGLE_PRECISION, LEFT_WIDE)
 """These speak of the target, whichever operator shows them."""
+
+
+class Numbers(NamedTuple):
+    """A vector that a proof reads."""
+
+    name: str
+    float32: str
+    """Its bytes in base64."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,10 @@ class Mismatch:
     """The value at fault."""
     error: str = ""
     """The exception's summary, when raising it is the failure."""
+    excess: float | None = None
+    """If it is a statistic of many elements that failed, how many times its limit that is."""
+    numbers: tuple[Numbers, ...] = field(default=(), repr=False)
+    diagnosis: str | None = None
 
     @property
     def kind(self) -> tuple[Check, str]:

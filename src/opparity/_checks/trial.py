@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from opparity._aten.precision import AllowedPrecision, inexact, unit
+from opparity._aten.precision import AllowedPrecision, inexact, step_unit
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, identical
@@ -104,8 +104,8 @@ class Trial:
     def verdict(self, slot: Slot, value: torch.Tensor, opinion: torch.Tensor | None = None) -> Verdict:
         """The judge's verdict on one value, which is not recorded."""
         eager = None if self.plain_eager else as_tensor(self.eager.seen.get(slot))
-        measure = self.case.measure and slot.kind == "output" and opinion is None
-        if eager is not None and not measure and identical(value, eager):
+        measure = self.case.measure and opinion is None
+        if eager is not None and not (measure and slot.kind == "output") and identical(value, eager):
             # How most cases end, without the cost of any evidence.
             return Verdict(judged=value.numel())
         return judge(slot, value, eager, self.evidence, self.settings, measure, opinion)
@@ -195,4 +195,4 @@ def _roughly_equal(got: torch.Tensor, eager: torch.Tensor | None) -> bool:
 
 
 def _coarsest(dtypes: Iterable[torch.dtype]) -> float:
-    return max((unit(dtype) for dtype in dtypes if inexact(dtype)), default=0)
+    return max((step_unit(dtype) for dtype in dtypes if inexact(dtype)), default=0)

@@ -43,10 +43,12 @@ class Finding:
     """From `locate`, `forward` or `backward`."""
     also: tuple[str, ...] = ()
     """The other operators of the run that fail in the same way, and get no finding of their own for it."""
+    diagnosis: str | None = None
+    """How the value is wrong, such as "2.0% too large everywhere", where one description fits its errors."""
     _evidence: FailureDetails | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
-        rows = {"call": self.call, "trigger": self.trigger}
+        rows = ({"error": self.diagnosis} if self.diagnosis else {}) | {"call": self.call, "trigger": self.trigger}
         if self.repro:
             rows["repro"] = f"{self.repro}{'' if self.repro_confirmed else ' (not confirmed: see its first lines)'}"
         if self.also:
@@ -75,7 +77,7 @@ class Result:
     notes: tuple[str, ...] = ()
     """Why cases went unjudged, where a weaker judge was used, and the precision settings in force."""
     resolution: Mapping[str, float] = field(default_factory=dict)
-    """By dtype, the smallest relative error that would have been caught at a typical output element."""
+    """By dtype, a relative error that would have been caught if every element of an output had it."""
     stale: tuple[str, ...] = ()
     """The known failures that were tried and did not fail."""
     differences: tuple[Finding, ...] = ()
@@ -129,7 +131,7 @@ def closing_lines(result: Result) -> str:
     lines += [f"note: {note}" for note in result.notes if note not in result._gaps[:_GAPS_SHOWN]]
     lines += [f"stale: a known failure that now passes: {entry}" for entry in result.stale]
     if result.ok and result.resolution:
-        errors = ", ".join(f"{error:.1g} in {dtype}" for dtype, error in result.resolution.items())
+        errors = ", ".join(f"{error:.2g} in {dtype}" for dtype, error in result.resolution.items())
         lines.append(f"would have caught a relative error of {errors}")
     counts = ", ".join(f"{count} {status}" for status, count in result.counts.items() if count) or "none run"
     findings, cases = plural(len(result.findings), "finding"), plural(result.cases, "case")

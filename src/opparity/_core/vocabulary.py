@@ -44,6 +44,8 @@ class Precision(StrEnum):
     TF32 = "tf32"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    FLOAT8_E4M3FN = "float8_e4m3fn"
+    FLOAT8_E5M2 = "float8_e5m2"
 
 
 def rank(severity: Severity) -> int:

@@ -48,6 +48,10 @@ def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
         text = " and ".join(f"{name} is {where}" for name, where in case.placement.items())
         if cache.passes(replace(case, placement={})):
             structural.append(_having(text, "placed", "sharded"))
+    if failure.mismatch.excess:
+        # A statistic needs many elements with varied values, which says nothing of the fault's own trigger.
+        found = [*_dtype_condition(case, clean, failing, False), *structural]
+        return Trigger(found, otherwise="no condition was found, but it takes many elements to show the error")
     values = value_conditions(cache, case)
     found = [*_dtype_condition(case, clean, failing, bool(values)), *values, *structural]
     found += _size_conditions(cache, case)

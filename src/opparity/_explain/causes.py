@@ -1,8 +1,10 @@
 """Sorts one subject's failures into causes: shrink one, name its trigger, and set aside all that it covers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from opparity._cases.case import Drawn
 from opparity._checks.outcome import Failure
 from opparity._core.errors import UsageError, summary
 from opparity._core.vocabulary import Check, Severity, rank
@@ -11,9 +13,13 @@ from opparity._explain.ablate import trigger_of
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.shrink import Regenerate, Shrinker, complexity, is_plain
 from opparity._explain.shrink_cache import Budget, Evaluate, ShrinkCache
+from opparity._judge.evidence import FEWEST
 
 _SHRINKS_OF_A_KIND = 4
+_ENOUGH_TO_DIAGNOSE = 1024
 _CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=40, cases=60)
+_STATISTIC = Budget(signatures=24, cases=24)
+"""Each try of a failure that only a statistic shows takes all the evidence, and few elements can go."""
 _LATE = Trigger(otherwise="not looked for, because the time limit was reached")
 
 
@@ -25,6 +31,7 @@ class Cause:
     members: list[Failure] = field(default_factory=list)
     general: bool = False
     """Whether it lies in the target as a whole, and not in the operator."""
+    diagnosis: str | None = None
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -73,11 +80,26 @@ class Explainer:
         if passed := max((cause.trigger.passed or 0 for cause in causes.values()), default=0):
             for cause in causes.values():
                 cause.trigger = replace(cause.trigger, passed=passed)
+        for cause in causes.values():
+            cause.diagnosis = self._diagnosis(cause)
         return sorted(causes.values(), key=lambda cause: -rank(cause.severity))
 
     def plainest(self, failures: Sequence[Failure]) -> Cause:
         """For failures that are known to have one cause."""
         return self._explain_or_keep(min(failures, key=_priority))
+
+    def _diagnosis(self, cause: Cause) -> str | None:
+        """From a failure with many elements, as the smallest has too few to tell. Only ordinary values are read."""
+        kind = cause.failure.mismatch.kind
+        alike = [f for f in cause.members if f.mismatch.kind == kind and f.mismatch.shape]
+        alike = [
+            f for f in alike if f.severity is not Severity.EDGE and not f.case.huge and cause.trigger.covers(f.case)
+        ]
+        fullest = max(alike, key=_worth_diagnosing, default=None)
+        if fullest is None or fullest.case.measure or self.budget.late:
+            return fullest and fullest.mismatch.diagnosis
+        again = self.evaluate([replace(fullest.case, measure=True)])[0].failure
+        return again.mismatch.diagnosis if again and again.mismatch.kind == kind else None
 
     def _root(self, found: Cause, causes: Sequence[Cause]) -> Cause | None:
         """The known cause that this is another face of."""
@@ -125,7 +147,7 @@ class Explainer:
             return Cause(failure, Trigger(otherwise="intermittent: the same case did not fail again by itself"))
         if not self.shrink:
             return Cause(start, Trigger(otherwise="not looked for, because shrinking is off"))
-        best = Shrinker(cache, start, None if together else self.replay, self.free_shapes).run()
+        best = self._shrunk(cache, start, None if together else self.replay)
         if best.company:
             best = self._alone(cache, best) or start
         if hangs and best is not start and not self.budget.late and self._alone(cache, best) is None:
@@ -142,9 +164,25 @@ class Explainer:
         # A probe that was not run looks like one that did not pass, and a hang's last case has not had its full time.
         return Cause(start if hangs else best, _LATE) if self.budget.late else Cause(best, trigger)
 
+    def _shrunk(self, cache: ShrinkCache, start: Failure, replay: Regenerate | None) -> Failure:
+        """A statistic gets a few tries. If one of them makes a single element wrong, that is shrunk as usual."""
+        if start.mismatch.excess:
+            budget = cache.budget
+            cache.extend(min(_STATISTIC.signatures, budget.signatures), _STATISTIC.cases)
+            start = Shrinker(cache, start, replay, self.free_shapes).run()
+            cache.budget = budget
+        return start if start.mismatch.excess else Shrinker(cache, start, replay, self.free_shapes).run()
+
     def _alone(self, cache: ShrinkCache, failure: Failure) -> Failure | None:
         """Batching changes fusion, so only a case that fails in a graph of its own counts."""
         return cache.same_failure(self.evaluate([failure.case])[0])
+
+
+def _worth_diagnosing(failure: Failure) -> tuple[object, ...]:
+    """Enough elements, then ordinary values, then the fewest elements."""
+    elements, tensors = math.prod(failure.mismatch.shape or ()), failure.case.tensors.values()
+    ordinary = all(not isinstance(tensor.values, Drawn) or tensor.values.recipe == "normal" for tensor in tensors)
+    return min(elements, FEWEST), ordinary, min(elements, _ENOUGH_TO_DIAGNOSE), failure.case.measure, -elements
 
 
 def _priority(failure: Failure) -> tuple[object, ...]:
@@ -154,6 +192,7 @@ def _priority(failure: Failure) -> tuple[object, ...]:
         failure.case.huge,
         -rank(failure.severity),
         not is_plain(failure.mismatch),
+        -min(failure.mismatch.excess or math.inf, 1e9),
         steps,
         elements > 256,
         oddities,

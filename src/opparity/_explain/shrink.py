@@ -35,6 +35,7 @@ Regenerate = Callable[[Mapping[str, int]], Case]
 Proposal = Callable[[Case], Sequence[Case | None]]
 """One structural change, with several ways to carry the values over."""
 SMALL = 64
+_CLEAR = 1.5
 _UNSEEN = ("profile", "values", "keywords", "invalid")
 
 
@@ -59,6 +60,8 @@ def keeps_symptom(old: Failure, new: Failure) -> bool:
     sorts = zip(_sorts_of_number(before), _sorts_of_number(after), strict=True)
     return (
         new.severity in (old.severity, Severity.WRONG)
+        # One wrong element is plainer than a statistic, and a statistic must stay well past its limit.
+        and (after.excess or math.inf) >= (min(before.excess, _CLEAR) if before.excess else math.inf)
         and all(now == was or (was, now) == ("zero", "finite") for was, now in sorts)
         # A manner may go, which shows that it was not the cause, but one that names a cause may not come.
         and (after.manner == before.manner or after.manner not in (OUT_OF_RANGE, *GENERAL_MANNERS))

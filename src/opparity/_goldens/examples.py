@@ -20,6 +20,7 @@ class Bounds:
     tensors: dict[str, Tensor]
     """Those of its envelope and its excuses, by key."""
     slope: Slope | None
+    scatter: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,10 @@ def _bounds(stored: schema.Bounds, reader: Reader) -> Bounds:
         if len(found.position) != oracle.ndim or any(i >= n for i, n in zip(found.position, oracle.shape, strict=True)):
             raise ValueError("a slope lies outside its gradient")
         slope = Slope(found.position, complex(found.gradient), complex(found.slope), found.uncertainty)
-    return Bounds(oracle, {key: reader.bound(key, oracle.shape) for key in keys if key}, slope)
+    scatter = [reader.spec(array) for array in stored.scatter or ()]
+    if any(runs.dtype != torch.int8 or not runs.ndim or runs.shape[1:] != oracle.shape for runs in scatter):
+        raise ValueError("the runs behind an envelope do not fit its value")
+    return Bounds(oracle, {key: reader.bound(key, oracle.shape) for key in keys if key}, slope, scatter)
 
 
 def _slot(stored: schema.Value | schema.Cotangent, names: set[str]) -> Slot:

@@ -101,9 +101,11 @@ class Bounds(_Record, frozen=True):
     envelope: dict[Estimate, Key] = {}
     """One that is left out is zero."""
     # From version 3.
-    facts: tuple[Literal["accumulates", "normalises", "poles", "transforms", "reads_numbers"], ...] = ()
+    facts: tuple[Literal["accumulates", "normalises", "poles", "transforms", "reads_numbers", "attends"], ...] = ()
     excuses: tuple[Excuse, ...] = ()
     slope: Slope | None = None
+    scatter: tuple[Array, Array] | None = None
+    """The jittered and the legal runs behind the full envelope, each stacked along a first axis."""
     # Up to version 2.
     diverged: bool = False
     unrecorded: Key | None = None

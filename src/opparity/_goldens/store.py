@@ -14,6 +14,7 @@ from opparity._checks.reference import LiveReference
 from opparity._core.errors import summary
 from opparity._goldens import calls, schema
 from opparity._goldens.arrays import Writer
+from opparity._judge.distribution import Errors
 from opparity._judge.evidence import Evidence, Excuse, Tier
 
 TIERS: dict[Tier, schema.Estimate] = {"quick": "first", "with_internals": "rough", "thorough": "full"}
@@ -87,7 +88,9 @@ def _bounds(evidence: Evidence, slot: Slot, eager: torch.Tensor, writer: Writer)
         return None
     envelope = {name: writer.add_bound(evidence.spread(slot, tier)) for tier, name in TIERS.items()}
     found = evidence.slope(slot) if slot.kind in ("gradient", "second") else None
+    scatter = evidence.scatter(slot, "thorough") if Errors.apply_to(eager.dtype, eager.numel()) else None
     return schema.Bounds(
+        scatter=(writer.add(scatter.jittered), writer.add(scatter.legal)) if scatter else None,
         oracle=writer.add(exact),
         envelope={name: key for name, key in envelope.items() if key},
         facts=tuple(name for name, holds in evidence.facts(slot)._asdict().items() if holds),  # type: ignore[misc]

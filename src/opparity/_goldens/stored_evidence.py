@@ -11,7 +11,9 @@ from opparity._cases.values import values_of
 from opparity._goldens import schema
 from opparity._goldens.examples import Example
 from opparity._goldens.store import TIERS
-from opparity._judge.evidence import Evidence, Excuse, Facts, Slope, Tier, Values
+from opparity._judge.evidence import WIDTH, Evidence, Excuse, Facts, Scatter, Slope, Tier, Values
+
+_DRIFTS = 4
 
 
 class StoredEvidence(Evidence):
@@ -40,12 +42,24 @@ class StoredEvidence(Evidence):
 
     def spread(self, slot: Slot, tier: Tier) -> torch.Tensor:
         stored = self._tensor(slot, self._bounds(slot).envelope.get(TIERS[tier], ""))
+        # Up to version 2, the drift of a long sum was stored apart.
+        stored = stored + self._tensor(slot, self._bounds(slot).envelope.get("drift", "")) * _DRIFTS / WIDTH
         if self._widened is None:
             return stored
         live = self._widened()
         if live is None or slot not in live.values or live.values[slot].shape != stored.shape:
             return stored + torch.inf
         return torch.maximum(stored, live.spread(slot, tier))
+
+    def scatter(self, slot: Slot, tier: Tier) -> Scatter | None:
+        bounds = self._example.values[slot].bounds
+        if not (bounds and bounds.scatter):
+            return None
+        if self._widened is None:
+            return Scatter(*map(values_of, bounds.scatter))
+        live = self._widened()
+        fits = live is not None and slot in live.values and live.values[slot].shape == bounds.oracle.shape
+        return live.scatter(slot, tier) if live and fits else None
 
     def excuses(self, slot: Slot) -> Iterator[Excuse]:
         if self._example.version < 3:
@@ -72,7 +86,6 @@ class StoredEvidence(Evidence):
             yield everywhere._replace(keeps_total=doubts.only_selects)
         moved = self._tensor(slot, bounds.envelope.get("range_error", "")) > 0
         yield Excuse.anything("range", moved | doubts.squares_out_of_range)
-        yield Excuse.within("sum-in-order", 4 * self._tensor(slot, bounds.envelope.get("drift", "")))
 
     def _bounds(self, slot: Slot) -> schema.Bounds:
         return self._example.values[slot].stored.bounds or schema.Bounds(schema.Array("", "float64", ()))

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
-from opparity._aten.precision import accumulator, all_finite, differs, inexact, rms, unit, wide
+from opparity._aten.precision import accumulator, all_finite, differs, inexact, is_float8, rms, step_unit, unit, wide
 from opparity._judge.evidence import WIDTH, Facts
 
 LIBRARY_UNITS = 16
@@ -18,6 +19,21 @@ _EAGER_SHARE = 0.25
 _LIKE_ROUNDING = 16
 _SMALL = 0.01
 """An error below this share of the output's typical size is `imprecise`."""
+CLIP = 6
+"""The most that one element's error counts for in a statistic, in its own units."""
+
+
+class Statistic(NamedTuple):
+    """A measure of many elements' errors that rounding does not explain. Each error is divided by its unit."""
+
+    kind: str
+    """`scale` is their slope against the expected values, and `size` their RMS. The others are their mean: `offset` in
+    envelopes, `toward zero` and `downward` in last places, where a positive mean is the opposite direction."""
+    region: tuple[slice, ...]
+    value: float
+    limit: float
+    units: torch.Tensor
+    """For the whole value. Infinite for an element that is left out."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,9 @@ class Deviation:
     """Whether an intermediate that overflows or underflows would explain it."""
     elements: tuple[torch.Tensor, ...] = field(default=(), compare=False, repr=False)
     """For a plot: got, expected, error, allowed error, and whether it is wrong."""
+    statistic: Statistic | None = field(default=None, compare=False, repr=False)
+    """What failed, if no element is too far off by itself."""
+    diagnosis: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,13 @@ class Comparison:
     error: torch.Tensor
     eager_error: torch.Tensor
     slack: torch.Tensor
+
+    @cached_property
+    def shared_slack(self) -> torch.Tensor:
+        """The error that every element may have in the same direction: that of one factor which they share."""
+        if accumulator(self.dtype) == self.dtype or not self.dtype.is_floating_point:
+            return self.slack
+        return self.slack - unit(self.dtype) * self.expected.abs().nan_to_num(0, 0, 0)
 
     def allowed(self, envelope: torch.Tensor) -> torch.Tensor:
         """Eager's error counts only where it is like rounding. One that overflows, or is a fault, licenses nothing."""
@@ -77,10 +103,13 @@ class Comparison:
             return allowed.isinf() & (self.error > 0)
         return (allowed >= self.expected.abs().clamp(min=_SMALL * rms(self.expected).sum())) & (self.error > self.slack)
 
-    def is_small(self, scale: float = 0) -> torch.Tensor:
-        """The elements whose error is small beside themselves, the typical element or `scale`."""
+    def small_error(self, scale: float = 0) -> torch.Tensor:
+        """The largest that is small beside the element itself, the typical element or `scale`."""
         size = self.expected.abs().nan_to_num(0, 0, 0)
-        return self.error <= _SMALL * torch.maximum(size, size.median()).clamp(min=scale)
+        return _SMALL * torch.maximum(size, size.median()).clamp(min=scale)
+
+    def is_small(self, scale: float = 0) -> torch.Tensor:
+        return self.error <= self.small_error(scale)
 
     def deviation(self, wrong: torch.Tensor, allowed: torch.Tensor, scale: float = 0) -> Deviation | None:
         if not wrong.any():
@@ -120,7 +149,8 @@ def slack_of(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(expected.shape, dtype=torch.float64)
     info = torch.finfo(dtype)
     underflow = info.tiny * info.eps if info.tiny > 1e-30 else _UNDERFLOW_MARGIN * info.tiny
-    relative = 2 * unit(dtype) + LIBRARY_UNITS * unit(accumulator(dtype))
+    underflow = underflow / 2 if is_float8(dtype) else underflow
+    relative = unit(dtype) + step_unit(dtype) + LIBRARY_UNITS * unit(accumulator(dtype))
     return expected.abs().nan_to_num(0, 0, 0) * relative + underflow
 
 

@@ -1,7 +1,7 @@
 """What the judge knows about one case, whether a live reference works it out or a golden holds it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -16,6 +16,9 @@ Tier = Literal["quick", "with_internals", "thorough"]
 """Estimates of the envelope, the cheapest first."""
 WIDTH = 10
 """How many envelopes an honest result may lie from the oracle."""
+FEWEST = 8
+"""The elements that it takes to test how errors are distributed."""
+_STEPS = 16
 _NAN, _INF, _MINUS_INF, ANY_NON_FINITE = 1, 2, 4, 7
 _OWN_ROUNDING = 1.05
 
@@ -78,6 +81,29 @@ def bits_of(values: torch.Tensor) -> torch.Tensor:
     return (values.isnan() * _NAN + values.isposinf() * _INF + values.isneginf() * _MINUS_INF).to(torch.uint8)
 
 
+class Scatter(NamedTuple):
+    """The errors of some runs of one value, which show how its elements err together.
+
+    Each is a stack of runs in int8, in sixteenths of the envelope.
+    """
+
+    jittered: torch.Tensor
+    legal: torch.Tensor
+    """Runs that an honest subject could give as they are."""
+
+    @classmethod
+    def of(cls, jittered: Sequence[torch.Tensor], legal: Sequence[torch.Tensor], spread: torch.Tensor) -> "Scatter":
+        def stack(runs: Sequence[torch.Tensor]) -> torch.Tensor:
+            steps = ((run / spread * _STEPS).nan_to_num(0, 0, 0).round().clamp(-127, 127).char() for run in runs)
+            return torch.stack([torch.zeros(spread.shape, dtype=torch.int8), *(run for run in steps if run.any())])[1:]
+
+        return cls(stack(jittered), stack(legal))
+
+    @staticmethod
+    def errors(runs: torch.Tensor, spread: torch.Tensor) -> Iterator[torch.Tensor]:
+        return (run * (spread / _STEPS) for run in runs)
+
+
 class Facts(NamedTuple):
     """About the operators that one value depends on."""
 
@@ -89,6 +115,8 @@ class Facts(NamedTuple):
     transforms: bool = False
     reads_numbers: bool = False
     """The reference computes in Python on numbers from `.item()`, which jitter cannot reach."""
+    attends: bool = False
+    """One of them is attention, so the second of four axes holds heads."""
 
 
 class Slope(NamedTuple):
@@ -120,6 +148,14 @@ class Evidence(ABC):
     @abstractmethod
     def spread(self, slot: Slot, tier: Tier) -> torch.Tensor:
         """The envelope: how far rounding alone moves each element. It is infinite where rounding decides an integer."""
+
+    @abstractmethod
+    def scatter(self, slot: Slot, tier: Tier) -> Scatter | None:
+        """The runs behind that envelope, if they were kept."""
+
+    def suspects(self, slot: Slot) -> Iterable[tuple[str, torch.Tensor]]:
+        """The value as some common faults would make it, each with its description. They never decide a verdict."""
+        return ()
 
     @abstractmethod
     def excuses(self, slot: Slot) -> Iterable[Excuse]:

@@ -7,7 +7,7 @@ import torch
 from opparity._aten.precision import inexact, rms
 from opparity._cases.observation import Slot
 from opparity._judge.comparison import Comparison
-from opparity._judge.evidence import Evidence, Excuse
+from opparity._judge.evidence import Evidence, Excuse, Facts
 from opparity._judge.rules import RULES
 
 _MARGIN, _ISOLATED = 2, 2
@@ -16,6 +16,16 @@ _BLIND_MARGIN = 16
 
 When eager is not on trial, its own error stands for those insides.
 """
+
+
+def _is_blind(c: Comparison, facts: Facts) -> bool:
+    return c.eager is None or facts.reads_numbers or facts.transforms
+
+
+def outright(c: Comparison, spread: torch.Tensor, facts: Facts) -> torch.Tensor:
+    """The error beyond which an element is no near miss."""
+    allowed = c.allowed(spread)
+    return c.small_error().clamp(_MARGIN * allowed, (_BLIND_MARGIN if _is_blind(c, facts) else _MARGIN) * allowed)
 
 
 class Excusing:
@@ -106,9 +116,9 @@ class Excusing:
 
     def _near_miss(self, small: bool) -> torch.Tensor:
         """Over a sweep, some element is bound to fall in the tail. A fault that is this close shows in many."""
-        c, facts = self._c, self._facts
+        c = self._c
         isolated = self.left.sum() <= max(_ISOLATED, self.left.numel() / 100)
-        margin = _BLIND_MARGIN if small and (c.eager is None or facts.reads_numbers or facts.transforms) else _MARGIN
+        margin = _BLIND_MARGIN if small and _is_blind(c, self._facts) else _MARGIN
         return (small | isolated) & (c.error <= margin * self._allowed)[self.left].all()
 
     def _closer_to_the_slope(self) -> bool:

@@ -8,14 +8,19 @@ from opparity._aten.precision import inexact, unit
 from opparity._cases.observation import Slot, identical
 from opparity._core.settings import Settings
 from opparity._judge.comparison import LIBRARY_UNITS, Comparison, Deviation, compared, distance_of
-from opparity._judge.evidence import Evidence
-from opparity._judge.excuses import Excusing
+from opparity._judge.diagnosis import diagnose
+from opparity._judge.distribution import Errors
+from opparity._judge.evidence import Evidence, Tier
+from opparity._judge.excuses import Excusing, outright
 from opparity._judge.rules import RULES
 
 _OTHER_LIBRARY = 1e-9
 """How closely NumPy and SciPy, which have errors of their own, are expected to agree with PyTorch."""
 _BEYOND_DOUBT = 100
 """A quarter of the elements this many times too far off need no more reruns."""
+_BLACK_BOX_MARGIN = 2
+_SPARE = 1.15
+"""A resolution leaves room for the reruns that a failure would go on to make."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,13 @@ def judge(
 ) -> Verdict:
     """Judges one of the subject's values, and asks the evidence only for what that needs.
 
-    `eager` is None when it is eager itself that is being judged. `measure` works out the resolution even of a value
-    that plainly passes. `opinion` replaces the oracle's value with another library's, and keeps its envelope.
+    `eager` is None when it is eager itself that is being judged. `measure` works out the resolution of an output
+    that passes, and the diagnosis of any value that fails. `opinion` replaces the oracle's value with another
+    library's, and keeps its envelope.
     """
     agrees = eager is not None and identical(got, eager)
-    if got.numel() == 0 or (agrees and not (measure and inexact(got.dtype))):
+    resolve = measure and slot.kind == "output"
+    if got.numel() == 0 or (agrees and not (resolve and inexact(got.dtype))):
         return Verdict(judged=got.numel())
     exact = evidence.values.get(slot)
     if exact is None or exact.shape != got.shape:
@@ -58,7 +65,9 @@ def judge(
         c = replace(c, slack=c.slack + _error_of_other_library(opinion, evidence))
     if settings.rtol is not None or settings.atol is not None:
         return _by_tolerance(c, settings.rtol or 0, settings.atol or 0)
-    verdict = _by_envelope(slot, c, evidence, measure)
+    verdict = _by_envelope(slot, c, evidence, resolve)
+    if verdict.deviation and measure:
+        verdict = Verdict(replace(verdict.deviation, diagnosis=diagnose(slot, c, verdict.deviation, evidence)))
     if evidence.weakness and not agrees:
         return replace(verdict, note=f"a weaker judge was used, because the reference {evidence.weakness}")
     return verdict
@@ -84,27 +93,71 @@ def _by_tolerance(c: Comparison, rtol: float, atol: float) -> Verdict:
     return Verdict(c.deviation(wrong, allowed), judged=c.got.numel(), resolution=c.resolution(allowed))
 
 
-def _by_envelope(slot: Slot, c: Comparison, evidence: Evidence, measure: bool) -> Verdict:
-    if not measure and (c.error <= c.slack).all():
+def _by_envelope(slot: Slot, c: Comparison, evidence: Evidence, resolve: bool) -> Verdict:
+    suspect = _tests_distribution(slot, c) and (c.error > c.shared_slack).any() and Errors(c).worst() is not None
+    if not (resolve or suspect) and (c.error <= c.slack).all():
         return Verdict(judged=c.got.numel())
     spread = _spread(slot, c, evidence)
     allowed = c.allowed(spread)
-    unjudged, verdict = c.swamped(allowed), Verdict(resolution=c.resolution(allowed) if measure else None)
-    if not (c.error <= allowed).all():
-        excusing = Excusing(slot, c, spread, evidence)
-        if deviation := c.deviation(excusing.left, allowed, excusing.scale):
-            return Verdict(replace(deviation, out_of_range=excusing.out_of_range))
+    unjudged, verdict = c.swamped(allowed), Verdict()
+    excusing = None if (c.error <= allowed).all() else Excusing(slot, c, spread, evidence)
+    if excusing and (deviation := c.deviation(excusing.left, allowed, excusing.scale)):
+        return Verdict(replace(deviation, out_of_range=excusing.out_of_range))
+    if suspect and (deviation := _by_distribution(slot, c, evidence, spread, excusing)):
+        return Verdict(deviation)
+    if resolve:
+        verdict = Verdict(resolution=_resolution(slot, c, evidence))
+    if excusing:
         for rule, covered in reversed(excusing.used.items()):
             unjudged |= covered
             if not RULES[rule].open:
                 verdict = replace(verdict, doubt=rule)
             elif deviation := c.deviation(covered, allowed):
                 verdict = replace(verdict, difference=(rule, deviation))
-    elif measure and not (c.eager_within(spread).all() or c.eager_within(evidence.spread(slot, "thorough")).all()):
+    elif resolve and not (c.eager_within(spread).all() or c.eager_within(evidence.spread(slot, "thorough")).all()):
         verdict = replace(verdict, note="eager itself is further from float64 than rounding explains")
     # Zeros that both sides have, as after a ReLU, say nothing of the rest.
     telling = unjudged | (c.expected != 0) | (c.got != 0) if inexact(c.dtype) else torch.ones_like(unjudged)
     return replace(verdict, judged=int((telling & ~unjudged).sum()), unjudged=int(unjudged.sum()))
+
+
+def _tests_distribution(slot: Slot, c: Comparison) -> bool:
+    """Eager on trial is the measure of how PyTorch rounds, and a second derivative's insides are not on the tape."""
+    return c.eager is not None and slot.kind != "second" and Errors.apply_to(c.dtype, c.got.numel())
+
+
+def _margin(slot: Slot, errors: Errors, evidence: Evidence) -> float | None:
+    """How much wider the limits on a distribution must be, or None if the envelope is too rough for any."""
+    facts = evidence.facts(slot)
+    if facts.poles or (not errors.narrow and (facts.transforms or facts.reads_numbers)):
+        return None
+    return _BLACK_BOX_MARGIN if evidence.weakness else 1
+
+
+def _by_distribution(
+    slot: Slot, c: Comparison, evidence: Evidence, spread: torch.Tensor, excusing: Excusing | None
+) -> Deviation | None:
+    """Elements that a rule may have moved are left out, except those just outside the envelope."""
+    if (margin := _margin(slot, first := Errors(c, spread), evidence)) is None or first.worst(margin=margin) is None:
+        return None
+    if (scatter := evidence.scatter(slot, "thorough")) is None:
+        return None
+    excused = [covered for rule, covered in excusing.used.items() if rule != "near-miss"] if excusing else []
+    masks = [torch.zeros_like(first.usable), *excused, *(excuse.touched for excuse in evidence.excuses(slot))]
+    errors = Errors(c, spread := evidence.spread(slot, "thorough"), torch.stack(masks).any(0))
+    found = errors.worst(scatter, margin=margin)
+    return found and errors.deviation(found.statistic, c.allowed(spread), 0)
+
+
+def _resolution(slot: Slot, c: Comparison, evidence: Evidence) -> float | None:
+    """The smallest error in proportion to every element that would have failed."""
+    tier: Tier = "with_internals"
+    spread = evidence.spread(slot, tier)
+    found = [c.resolution(outright(c, spread, evidence.facts(slot)) + c.error)]
+    if _tests_distribution(slot, c) and (margin := _margin(slot, errors := Errors(c, spread), evidence)):
+        scatter = evidence.scatter(slot, tier)
+        found.append(scatter and (bias := errors.resolution(scatter)) and bias * margin)
+    return min((each * _SPARE for each in found if each is not None), default=None)
 
 
 def _spread(slot: Slot, c: Comparison, evidence: Evidence) -> torch.Tensor:

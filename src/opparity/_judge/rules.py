@@ -34,8 +34,6 @@ RULES = {
     "range": Rule("an intermediate overflows or underflows, in eager too", if_eager_is_off=True),
     "flushed-subnormal": Rule("an intermediate of the reference is subnormal, and may be flushed to zero"),
     "other-course": Rule("rounding decides the course of the computation"),
-    "half-steps": Rule("PyTorch's kernel may round every step to half precision, which explains the error"),
-    "sum-in-order": Rule("a long sum drifts no further than adding its terms in order would"),
     "python-float32": Rule("a graph may do the reference's Python arithmetic in float32, which explains the error"),
     "eager-varies": Rule(
         "eager gives another result when it is run again, so the subject may only share its fault", non_finite=True

@@ -100,6 +100,7 @@ def finding_for(
         repro_confirmed=problem is None,
         call=rendering.summary(failure.ran, shown),
         cases=len(cause.members),
+        diagnosis=cause.diagnosis,
         _evidence=_details(cause, parameters),
     )
 

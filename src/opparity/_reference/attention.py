@@ -12,7 +12,7 @@ _ON_THE_WAY = ("mul", "add", "bmm", "mm")
 
 
 class Scores:
-    """The precision of the scores. Eager widens half precision, and the manual's formula does not."""
+    """The precision of the scores and their weights. Eager widens half precision, and the manual's formula does not."""
 
     def __init__(self) -> None:
         self._widened: dict[int, torch.dtype] = {}

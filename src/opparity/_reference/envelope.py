@@ -1,20 +1,48 @@
 """How far rounding alone can move each element, measured by rerunning the oracle with jitter."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
 
 from opparity._aten.precision import all_finite, differs, inexact
 from opparity._cases.observation import Slot
-from opparity._judge.evidence import WIDTH, Values
+from opparity._judge.evidence import FEWEST, WIDTH, Scatter, Tier, Values
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Perturbation
 from opparity._reference.oracles import Oracle
 
-_FIRST_RERUNS, _MORE_RERUNS, _INNER_RERUNS, _MIRRORED_PAIRS = 6, 10, 8, 4
+_FIRST_RERUNS, _MORE_RERUNS, _FIRST_INNER_RERUNS, _INNER_RERUNS, _MIRRORED_PAIRS, _SCALAR_RERUNS = 6, 10, 2, 8, 4, 4
 _LOUD = 10
+_LEGAL_MARGIN = 1.5
+"""An element may lie this many times as far off as it does in a legal run."""
+_OTHER_ORDERS = 2.5
+"""A sum in another order may drift this many times as far as the one that was tried."""
+
+
+class _Runs:
+    """The errors of some reruns, summed up element by element."""
+
+    def __init__(self, exact: Values) -> None:
+        self._norms = {slot: torch.zeros((), dtype=torch.float64).expand(value.shape) for slot, value in exact.items()}
+        self.largest, self._counts = dict(self._norms), Counter[Slot]()
+        self.kept: dict[Slot, list[torch.Tensor]] = defaultdict(list)
+        """To three digits, where the judge may ask how they are distributed."""
+
+    def add(self, runs: Iterable[Values], keep: bool = True) -> "_Runs":
+        for errors in runs:
+            self._counts.update(errors.keys())
+            for slot, error in errors.items():
+                size = error.abs()
+                self._norms[slot] = torch.hypot(self._norms[slot], size)
+                if keep:
+                    self.largest[slot] = torch.maximum(self.largest[slot], size)
+                    self.kept[slot] += [error.bfloat16()] if error.numel() >= FEWEST and not error.is_complex() else []
+        return self
+
+    def rms(self, slot: Slot) -> torch.Tensor:
+        return self._norms[slot] / max(self._counts[slot], 1) ** 0.5
 
 
 class Envelope:
@@ -26,40 +54,38 @@ class Envelope:
         self._exact = {slot: oracle.values[slot] for slot in slots}
         self._diverged: set[Slot] = set()
         self._kept: dict[Perturbation, Values] = {}
+        self._plain, self._inner, self._legal = (_Runs(self._exact) for _ in range(3))
+        self._counts: dict[tuple[Slot, Tier], tuple[int, int]] = {}
+        """How many inner and legal runs each estimate rests on."""
 
     @cached_property
     def quick(self) -> Values:
-        return self._spread(self._style(n, rounded=n % 2 == 1) for n in range(_FIRST_RERUNS))
+        self._plain.add((self._jitter(n, rounded=n % 2 == 1) for n in range(_FIRST_RERUNS)), keep=False)
+        return {slot: self._plain.rms(slot) for slot in self._exact}
 
     @cached_property
     def with_internals(self) -> Values:
-        """With a glance inside fused operators. Enough to convict a result that is far outside it."""
-        if not self._oracle.rounds:
+        """With a glance inside operators, and the other legal ways to round. Enough to convict a result far outside."""
+        if not (self.quick and self._oracle.rounds):
             return self.quick
-        inner = self._spread(self._style(400 + n, inside=True) for n in range(2))
-        return {slot: torch.maximum(first, inner[slot]) for slot, first in self.quick.items()}
+        self._inner.add(self._jitter(200 + n, inside=True) for n in range(_FIRST_INNER_RERUNS))
+        self._legal.add(self._other_ways())
+        return self._estimate("with_internals")
 
     @cached_property
     def thorough(self) -> Values:
-        """With more reruns, the insides of fused operators, and jumps that lie just out of reach."""
-        if not self._oracle.rounds:
+        """With more reruns of both kinds, and the jumps that lie just out of their reach."""
+        if not (self.with_internals and self._oracle.rounds):
             return self.quick
-        more = self._spread(self._style(100 + n, rounded=n % 2 == 1) for n in range(_MORE_RERUNS))
-        inner = self._spread(self._style(200 + n, inside=True) for n in range(_INNER_RERUNS))
-        jumps = self._jumps()
-        share = _FIRST_RERUNS / (_FIRST_RERUNS + _MORE_RERUNS)
-        pooled = {s: torch.hypot(first * share**0.5, more[s] * (1 - share) ** 0.5) for s, first in self.quick.items()}
-        return {slot: torch.maximum(pooled[slot], inner[slot]) + jumps[slot] * 1.5 / WIDTH for slot in pooled}
+        self._plain.add((self._jitter(100 + n, rounded=n % 2 == 1) for n in range(_MORE_RERUNS)), keep=False)
+        self._inner.add(self._jitter(200 + n, inside=True) for n in range(_FIRST_INNER_RERUNS, _INNER_RERUNS))
+        self._legal.add(self._jumps())
+        return self._estimate("thorough")
 
-    @cached_property
-    def half_precision(self) -> Values:
-        """How far each element moves if half-precision kernels do not widen their steps."""
-        return self._spread(self._style(500 + n, inside=True, coarse=True) for n in range(_FIRST_RERUNS))
-
-    @cached_property
-    def drift(self) -> Values:
-        """How far adding up every sum term by term moves each element."""
-        return self._spread(Perturbation(self._seed, in_order=True, inside=inside) for inside in (False, True))
+    def scatter(self, slot: Slot, tier: Tier) -> Scatter:
+        spread = getattr(self, tier)[slot]
+        inner, legal = self._counts.get((slot, tier), (0, 0))
+        return Scatter.of(self._inner.kept[slot][:inner], self._legal.kept[slot][:legal], spread)
 
     def diverges(self, slot: Slot) -> bool:
         """Whether jitter alone changes the course of the work behind this value, such as a shape."""
@@ -85,34 +111,39 @@ class Envelope:
             slot: values[slot] for slot in slots if slot in values and values[slot].shape == self._exact[slot].shape
         }
 
-    def _style(self, number: int, gain: float = 1, **flags: bool) -> Perturbation:
-        return Perturbation(self._seed * 1000 + number, gain, **flags)
+    def _estimate(self, tier: Tier) -> Values:
+        plain, inner, legal = self._plain, self._inner, self._legal
+        self._counts |= {(slot, tier): (len(inner.kept[slot]), len(legal.kept[slot])) for slot in self._exact}
+        return {
+            slot: torch.maximum(plain.rms(slot), inner.rms(slot)) + legal.largest[slot] * (_LEGAL_MARGIN / WIDTH)
+            for slot in self._exact
+        }
 
-    def _spread(self, styles: Iterable[Perturbation]) -> Values:
-        norms, counts = self._zeros(), Counter[Slot]()
-        for style in styles:
-            errors = self._errors(style)
-            counts.update(errors.keys())
-            norms |= {slot: torch.hypot(norms[slot], error.abs()) for slot, error in errors.items()}
-        return {slot: norm / max(counts[slot], 1) ** 0.5 for slot, norm in norms.items()}
+    def _other_ways(self) -> Iterator[Values]:
+        """Honest roundings that go the same way in many steps or elements, which jitter does not."""
+        oracle, seed = self._oracle, self._seed
+        if oracle.narrow:
+            yield self._errors(Perturbation(seed, inside=True, rounded=True, stepwise=True))
+        for inside in (False, True) if any(map(oracle.drifts, self._exact)) else ():
+            errors = self._errors(Perturbation(seed, in_order=True, inside=inside))
+            yield {slot: error * _OTHER_ORDERS for slot, error in errors.items()}
+        for number in range(_SCALAR_RERUNS if oracle.scalar_error else 0):
+            yield self._errors(Perturbation(seed + number, scalars=oracle.scalar_error))
 
-    def _jumps(self) -> Values:
+    def _jumps(self) -> Iterator[Values]:
         """Loud jitter and its mirror image cancel where the function is smooth. What is left is a jump."""
-        jumps = self._zeros()
         for number in range(300, 300 + _MIRRORED_PAIRS):
-            up, down = (self._errors(self._style(number, gain)) for gain in (_LOUD, -_LOUD))
-            for slot in up.keys() & down.keys():
-                jumps[slot] = torch.maximum(jumps[slot], (up[slot] + down[slot]).abs().nan_to_num(torch.inf, torch.inf))
-        return jumps
+            up, down = (self._jitter(number, gain) for gain in (_LOUD, -_LOUD))
+            yield {slot: up[slot] + down[slot] for slot in up.keys() & down.keys()}
 
-    def _zeros(self) -> Values:
-        return {slot: torch.zeros(value.shape, dtype=torch.float64) for slot, value in self._exact.items()}
+    def _jitter(self, number: int, gain: float = 1, rounded: bool = False, inside: bool = False) -> Values:
+        if self._oracle.rounds:
+            return self._errors(Perturbation(self._seed * 1000 + number, gain, rounded, inside))
+        # Where nothing rounds, all reruns of a kind are the same.
+        return self._errors(Perturbation(gain=1, rounded=rounded), keep=True)
 
-    def _errors(self, style: Perturbation) -> Values:
-        """Where nothing rounds, all reruns of a kind are the same."""
-        rounds = self._oracle.rounds
-        values = self.rerun(style) if rounds else self.rerun(Perturbation(gain=1, rounded=style.rounded), keep=True)
-        return {slot: _error(value, self._exact[slot]) for slot, value in values.items()}
+    def _errors(self, style: Perturbation, keep: bool = False) -> Values:
+        return {slot: _error(value, self._exact[slot]) for slot, value in self.rerun(style, keep).items()}
 
 
 def _error(value: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The evidence about one case, worked out from a reference that can be run again. Each part is made on first use."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opparity._aten.precision import AllowedPrecision, accumulator, differs, inexact, wide
+from opparity._aten.precision import AllowedPrecision, differs, inexact, wide
 from opparity._aten.undefined import Choice
 from opparity._cases.observation import Experiment, Observation, Slot, as_tensor
 from opparity._judge.comparison import slack_of
-from opparity._judge.evidence import WIDTH, Evidence, Excuse, Facts, Slope, Tier, Values
+from opparity._judge.evidence import WIDTH, Evidence, Excuse, Facts, Scatter, Slope, Tier, Values
 from opparity._reference.envelope import Envelope
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Perturbation
 from opparity._reference.oracles import Edit, Oracle, oracle_for
 
-_LONG = 256
-"""Below this depth the envelope covers even a sum that drifts."""
 _EAGER_RERUNS = 4
 _TIE_MARGIN = 4
 """A subject's own mix of winners may move an element this many times as far as any that was tried."""
@@ -60,6 +58,12 @@ class LiveEvidence(Evidence):
     def spread(self, slot: Slot, tier: Tier) -> torch.Tensor:
         return getattr(self._envelope(slot), tier)[slot]
 
+    def scatter(self, slot: Slot, tier: Tier) -> Scatter:
+        return self._envelope(slot).scatter(slot, tier)
+
+    def suspects(self, slot: Slot) -> Iterable[tuple[str, torch.Tensor]]:
+        return self.oracle.suspects(slot)
+
     def slope(self, slot: Slot) -> Slope | None:
         return self._slope(slot) if self._slope else None
 
@@ -87,18 +91,11 @@ class LiveEvidence(Evidence):
         )
         if self.oracle.may_diverge(slot) and self._envelope(slot).diverges(slot):
             yield Excuse.anything("other-course", torch.ones(exact.shape, dtype=torch.bool))
-        if inexact(eager.dtype) and eager.shape == exact.shape:
-            yield from self._other_rounding(slot, eager)
+        if inexact(eager.dtype) and eager.shape == exact.shape and not self._on_trial:
+            yield from self._other_eager_runs(slot, eager)
 
-    def _other_rounding(self, slot: Slot, eager: torch.Tensor) -> Iterator[Excuse]:
-        envelope, first = self._envelope(slot), eager.to(wide(eager.dtype))
-        dtypes = (eager.dtype, *(values.dtype for values in self.inputs.values()))
-        if self._on_trial and any(inexact(dtype) and accumulator(dtype) != dtype for dtype in dtypes):
-            yield Excuse.within("half-steps", WIDTH * envelope.half_precision[slot])
-        if self.oracle.depth(slot) > _LONG:
-            yield Excuse.within("sum-in-order", 4 * envelope.drift[slot])
-        if self._on_trial:
-            return
+    def _other_eager_runs(self, slot: Slot, eager: torch.Tensor) -> Iterator[Excuse]:
+        first = eager.to(wide(eager.dtype))
         if self.facts(slot).reads_numbers:
             for run in _like(first, slot, [self._in_single_precision]):
                 yield Excuse.within("python-float32", WIDTH * (run - first).abs().nan_to_num(0, 0, 0))

@@ -22,13 +22,15 @@ class Perturbation:
     rounded: bool = False
     """Python scalars and mixed operands are rounded to the operator's dtype first."""
     inside: bool = False
-    """Fused operators also round inside, as their decompositions do."""
+    """Operators also round inside: as their decompositions do, and to half precision if their results do."""
     limited: bool = False
     """Intermediates overflow and underflow as they would in working precision."""
     flushed: bool = False
     """Intermediates that would be subnormal are zero."""
-    coarse: bool = False
-    """The steps inside an operator round to its narrowest operand, where they otherwise keep to float32."""
+    stepwise: bool = False
+    """Every half-precision step and constant is really rounded, which swallows small terms as jitter does not."""
+    scalars: float = 0
+    """The relative error of Python scalars that were worked out from others."""
     in_order: bool = False
     """Sums are added up term by term in the accumulator's precision."""
 
@@ -37,13 +39,18 @@ class Noise:
     """Windows on one table of uniform numbers. Drawing fresh ones would take longer than most operators."""
 
     def __init__(self, style: Perturbation) -> None:
-        self.gain = style.gain
+        self.gain, self._style = style.gain, style
         self.random = random.Random(style.seed)
 
     def relative(self, values: torch.Tensor, unit: float) -> torch.Tensor:
         if not (self.gain and unit and inexact(values.dtype)):
             return values
-        return values * torch.add(_ONE, self._uniform(values), alpha=self.gain * min(unit, 0.5 / abs(self.gain)))
+        noise = self._by_value(values) if self._style.inside and values.dtype == _ONE.dtype else self._uniform(values)
+        return values * torch.add(_ONE, noise, alpha=self.gain * min(unit, 0.5 / abs(self.gain)))
+
+    def _by_value(self, values: torch.Tensor) -> torch.Tensor:
+        """A hash of each magnitude, since equal values round alike."""
+        return values.abs().view(torch.int64).mul_(self.random.getrandbits(63) | 1).double().mul_(2.0**-63)
 
     def absolute(self, values: torch.Tensor, amount: torch.Tensor | float) -> torch.Tensor:
         if not (self.gain and inexact(values.dtype)):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from opparity._cases.case import leaves, substitute
 from opparity._cases.observation import Experiment, Observation, Slot, Staged, as_tensor, identical
 from opparity._core.errors import summary
 from opparity._judge.evidence import Facts, Values
+from opparity._reference import faults, scalars
 from opparity._reference.choices import Audit, spreading_nan
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Noise, Perturbation, limit
@@ -22,6 +24,7 @@ from opparity._reference.tape import Node, Recorder, Ref, Unrecordable, refuse_e
 
 Edit = tuple[Mapping[str, torch.Tensor], Mapping[Slot, torch.Tensor], float]
 """Masks of inputs and of cotangents, and the value that takes the place of those elements."""
+_LONG = 256
 
 
 class Oracle(Protocol):
@@ -30,6 +33,10 @@ class Oracle(Protocol):
     """Why this oracle is milder than the full one."""
     rounds: bool
     """Whether jitter can move it at all."""
+    narrow: bool
+    """Whether it has steps that may round to less than float32, and can be run with them really rounded."""
+    scalar_error: float
+    """How far the Python scalars that it derives from others are off in float32."""
     has_derivative: bool
     """Whether `nudged` is accurate enough to difference, and its derivative is meant to be the gradient."""
 
@@ -38,8 +45,8 @@ class Oracle(Protocol):
 
     def facts(self, slot: Slot) -> Facts: ...
 
-    def depth(self, slot: Slot) -> float:
-        """The most terms in a sum that the value depends on, where that is known."""
+    def drifts(self, slot: Slot) -> bool:
+        """Whether the value depends on a sum so long that adding its terms in order may drift beyond the jitter."""
 
     def may_diverge(self, slot: Slot) -> bool:
         """Whether the values behind this one can decide a shape, or make a solver raise."""
@@ -49,6 +56,9 @@ class Oracle(Protocol):
 
     def rerun(self, style: Perturbation, slots: Sequence[Slot]) -> Values:
         """At least these values. Raises `Diverged` when the perturbation changes the course of the run."""
+
+    def suspects(self, slot: Slot) -> Iterable[tuple[str, torch.Tensor]]:
+        """The value as some common faults would make it, each with its description."""
 
     def edited(self, slot: Slot, edit: Edit) -> torch.Tensor:
         """The value after the edit. Raises `Diverged`."""
@@ -88,6 +98,9 @@ class TapeOracle:
         self.values = self._run(exact, Perturbation(), list(self._refs))
         self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
         self.rounds = bool(self._numbers) or any(not n.semantics.exact or n.drawn is not None for n in self._tape.nodes)
+        stored = (unit(dtype) for dtype, _ in self._tape.storages if inexact(dtype))
+        self.narrow = max(*stored, *astuple(grants), 0) > unit(torch.float32)
+        self.scalar_error = scalars.error_in_float32(self._tape)
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
 
     @cached_property
@@ -108,10 +121,12 @@ class TapeOracle:
             poles=any(each.poles for each in meanings),
             transforms=any(each.transforms for each in meanings),
             reads_numbers=bool(self._tape.items),
+            attends=any(each.attends or "attention" in each.name for each in meanings),
         )
 
-    def depth(self, slot: Slot) -> float:
-        return max((node.semantics.depth for node in self._behind(slot)), default=1)
+    def drifts(self, slot: Slot) -> bool:
+        meanings = (node.semantics for node in self._behind(slot))
+        return any(each.depth > _LONG and (each.reduces or each.scattering) for each in meanings)
 
     def may_diverge(self, slot: Slot) -> bool:
         return any(n.semantics.poles or torch.Tag.dynamic_output_shape in n.op.tags for n in self._behind(slot))
@@ -119,6 +134,11 @@ class TapeOracle:
     def choices(self, slot: Slot) -> Iterable[tuple[str, Choice]]:
         nodes = self._behind(slot) if slot in self._refs else []
         return self._audit.runs(nodes, lambda hook: self._exactly().run([self._refs[slot]], hook)[0])
+
+    def suspects(self, slot: Slot) -> Iterator[tuple[str, torch.Tensor]]:
+        for text, hook in faults.that_fit(self._behind(slot) if slot in self._refs else []):
+            with contextlib.suppress(Diverged):
+                yield text, self._exactly().run([self._refs[slot]], hook)[0]
 
     def edited(self, slot: Slot, edit: Edit) -> torch.Tensor:
         replay, (inputs, cotangents, value) = self._exactly(), edit
@@ -189,7 +209,7 @@ class TapeOracle:
 class BlackBoxOracle:
     """Jitters only the inputs and outputs, and takes the longest axis for the depth."""
 
-    rounds, kinks = True, False
+    rounds, kinks, narrow, scalar_error = True, False, False, 0.0
 
     def __init__(self, experiment: Experiment, grants: AllowedPrecision, reason: str) -> None:
         self._experiment, self._grants = experiment, grants
@@ -208,13 +228,16 @@ class BlackBoxOracle:
     def facts(self, slot: Slot) -> Facts:
         return Facts()
 
-    def depth(self, slot: Slot) -> float:
-        return 1
+    def drifts(self, slot: Slot) -> bool:
+        return False
 
     def may_diverge(self, slot: Slot) -> bool:
         return True
 
     def choices(self, slot: Slot) -> Iterable[tuple[str, Choice]]:
+        return ()
+
+    def suspects(self, slot: Slot) -> Iterable[tuple[str, torch.Tensor]]:
         return ()
 
     def edited(self, slot: Slot, edit: Edit) -> torch.Tensor:

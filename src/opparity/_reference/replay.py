@@ -5,12 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from opparity._aten.precision import AllowedPrecision, accumulator, all_finite, inexact, rms, unit, wide
+from opparity._aten.precision import (
+    TF32_UNIT,
+    AllowedPrecision,
+    accumulator,
+    all_finite,
+    inexact,
+    is_float8,
+    rms,
+    to_digits,
+    unit,
+    wide,
+)
 from opparity._aten.undefined import Arguments, Results
 from opparity._cases.case import leaves, substitute
+from opparity._reference import algorithms, scalars
 from opparity._reference.attention import Scores, Tiling
 from opparity._reference.expansions import expansions
 from opparity._reference.invoking import invoke, takes_dtype, widened
@@ -22,7 +33,11 @@ Evaluate = Callable[[Node, Arguments], Results]
 Hook = Callable[[Node, Arguments, Evaluate], Results]
 """Stands around each operator of a replay, and may change its arguments or its results."""
 _HALF_SUBNORMAL = 2.0**-25
-_BICUBIC = 2
+_SINGLE = unit(torch.float32)
+_INNER_SHARE = 0.5
+"""Of a half-precision rounding, for each step inside a kernel. Only the worst honest kernel rounds them all."""
+_ADDING_SHARE = 0.5
+"""With this share of √depth roundings, jitter errs as much as adding the terms one by one."""
 
 
 class Replay:
@@ -35,12 +50,16 @@ class Replay:
         """Whether some operator had no float64 kernel and ran in its own dtype."""
         self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
         self._noise, self._tiling, self._scores = Noise(style), Tiling(), Scores()
+        self._rounded: dict[int, float] = {}
+        """By storage, the unit that its values have been rounded to, where that is coarser than its dtype's."""
 
     def run(self, wanted: Sequence[Ref], hook: Hook | None = None) -> list[torch.Tensor]:
         """The final values of `wanted`."""
         for node, dead in schedule(self._tape, wanted):
-            arguments = substitute(node.arguments, Ref, self.memory.read)
+            moves = node.semantics.exact and any(ref and is_float8(ref.dtype) for ref in node.results)
+            arguments = substitute(node.arguments, Ref, self.memory.read if moves else self._operand)
             results = hook(node, arguments, self._evaluate) if hook else self._evaluate(node, arguments)
+            self._note_rounding(node)
             for ref, values in zip(node.results, results, strict=True):
                 if ref is not None and 0 not in ref.shape:
                     computed = not (node.semantics.exact or node.semantics.cast)
@@ -55,8 +74,29 @@ class Replay:
                 self.memory.release(storage)
         return [self.memory.read(ref).contiguous() for ref in wanted]
 
+    def _operand(self, ref: Ref) -> torch.Tensor:
+        """Float8 is rounded when it is used. So only an element beside a step can flip, and a result stays exact."""
+        values = self.memory.read(ref)
+        return values.to(ref.dtype).double() if is_float8(ref.dtype) else values
+
     def _nominal(self, ref: Ref) -> torch.dtype:
         return self._dtype or ref.dtype
+
+    def _unit_of(self, ref: Ref) -> float:
+        """How coarsely these values are rounded already. Rounding them so again changes nothing."""
+        if self._dtype:
+            return math.inf
+        return max(unit(ref.dtype), self._rounded.get(ref.storage, 0)) if inexact(ref.dtype) else 0
+
+    def _note_rounding(self, node: Node) -> None:
+        meaning = node.semantics
+        if not (self._grants.working or self._grants.everywhere):
+            return
+        found = self._grants.of(node.input_unit)
+        if meaning.exact or meaning.cast:
+            sources = [self._unit_of(ref) for ref in leaves(node.arguments, Ref) if inexact(ref.dtype)]
+            found = min(sources, default=0)
+        self._rounded |= {ref.storage: found for ref in node.results if ref}
 
     def _evaluate(self, node: Node, arguments: Arguments) -> Results:
         meaning, style = node.semantics, self._style
@@ -64,44 +104,48 @@ class Replay:
             drawn = iter(node.drawn)
             return self._round_results(node, [ref and next(drawn).to(wide(ref.dtype)) for ref in node.results])
         arguments = self._operands(node, arguments)
+        if style.scalars:
+            arguments = scalars.moved(arguments, style.scalars, self._noise.random)
         if style.inside and (half := self._scores.dtype(node)):
-            arguments = arguments | {"self": self._noise.relative(arguments["self"], unit(half))}
-        if meaning.exact or not (style.gain or style.limited or style.in_order):
+            arguments = arguments | {"self": self._round(arguments["self"], unit(half), _INNER_SHARE)}
+            return [self._round(self._computed(node, arguments)[0], unit(half), _INNER_SHARE)]
+        if meaning.exact or not (style.gain or style.limited or style.in_order or style.stepwise):
             return self._call(node, arguments)
-        if meaning.cast:
-            return self._cast(node, arguments)
+        return self._cast(node, arguments) if meaning.cast else self._computed(node, arguments)
+
+    def _computed(self, node: Node, arguments: Arguments) -> Results:
+        meaning, style, wide_unit = node.semantics, self._style, unit(accumulator(self._working(node)))
+        if style.inside and node.expansions is None:
+            node.expansions = expansions(node, widened(node, arguments), _exactly)
         results = self._jittered(node, arguments)
         if style.in_order and meaning.reduces:
-            results[0] = results[0] + _drift(node, arguments, accumulator(self._working(node))).view_as(results[0])
+            drift = algorithms.drift(node, arguments, accumulator(self._working(node)))
+            results[0] = results[0] + drift.view_as(results[0])
         if style.in_order and meaning.scattering:
             # The same row may be added over and over, so each step can round the same way.
-            results[0] = results[0] * (1 + meaning.depth * unit(torch.float32) / 16)
+            results[0] = results[0] * (1 + meaning.depth * _SINGLE / 16)
         if meaning.cancels:
-            results = self._with_cancellation(node, arguments, results)
+            results = self._with_absolute(results, algorithms.cancelling(node, arguments), self._inner_unit(node))
         if (terms := self._tiling.terms(node, arguments)) is not None:
-            results[0] = self._noise.absolute(results[0], unit(accumulator(self._working(node))) * terms)
+            results[0] = self._noise.absolute(results[0], wide_unit * terms)
+        if style.inside and style.gain and meaning.kind == "convolution":
+            sizes = algorithms.transformed(arguments, results, self._inner_unit(node), wide_unit)
+            results = self._with_absolute(results, sizes, 1)
         if style.inside:
-            results = self._add_inner_error(node, arguments, results)
+            results = self._add_inner_error(node, results)
         return self._round_results(node, results)
 
-    def _with_cancellation(self, node: Node, arguments: Arguments, results: Results) -> Results:
-        """The gradient of a grid is a difference of the sampled values, and any other of the incoming gradient."""
-        incoming, *others = leaves(arguments, torch.Tensor)
-
-        def size_of(values: torch.Tensor) -> float:
-            return rms(values).sum().item()
-
-        sizes = {0: size_of(incoming)}
-        if "grid" in arguments:
-            # Cubic weights have slopes of up to 4, and a grid's coordinates span the whole axis.
-            of_grid = {1: sizes[0] * size_of(others[0]) * 4 * max(others[0].shape[2:])}
-            # Their terms cancel, which those of linear weights do not.
-            sizes = sizes | of_grid if arguments.get("interpolation_mode") == _BICUBIC else of_grid
-        rounding = math.sqrt(node.semantics.depth) * unit(self._inner(node))
+    def _with_absolute(self, results: Results, sizes: algorithms.Sizes, rounding: float) -> Results:
         return [
             self._noise.absolute(values, sizes[place] * rounding) if place in sizes and values is not None else values
             for place, values in enumerate(results)
         ]
+
+    def _round(self, values: torch.Tensor, rounding: float, share: float = 1) -> torch.Tensor:
+        """Jitter, or in a stepwise run the rounding itself. `share` scales the jitter."""
+        if self._style.stepwise and rounding > _SINGLE and values.is_floating_point():
+            return to_digits(values, rounding / 2, True) if rounding == TF32_UNIT else to_digits(values, rounding)
+        return self._noise.relative(values, rounding * share)
 
     def _operands(self, node: Node, arguments: Arguments) -> Arguments:
         """A pointwise operator converts its operands to one dtype, and integers can lose digits there."""
@@ -118,6 +162,8 @@ class Replay:
                 if value.dtype == torch.bool and (node.semantics.exact or not alone):
                     return value
                 value = value.double()
+            if self._style.stepwise and not is_tensor and math.isfinite(value):
+                return self._round(torch.tensor(value, dtype=torch.float64), self._rounding(node, dtype)).item()
             if not self._style.rounded or self._dtype:
                 return value
             if is_tensor:
@@ -134,27 +180,37 @@ class Replay:
         """The coarsest floating dtype among the results."""
         return max((self._nominal(ref) for ref in node.results if ref and inexact(ref.dtype)), key=unit)
 
-    def _inner(self, node: Node) -> torch.dtype:
-        """What the steps inside the operator round to."""
-        if not self._style.coarse:
-            return accumulator(self._working(node))
-        operands = (self._nominal(ref) for ref in leaves(node.arguments, Ref) if inexact(ref.dtype))
-        return max((self._working(node), *operands), key=unit)
+    def _rounding(self, node: Node, dtype: torch.dtype) -> float:
+        """The error of one rounding of the operator's result."""
+        dtype = self._dtype or dtype
+        return max(_SINGLE if is_float8(dtype) else unit(dtype), self._grants.of(node.input_unit))
 
-    def _units(self, node: Node, dtype: torch.dtype) -> tuple[float, float]:
-        """The error of one rounding, and the further error of accumulating."""
-        meaning = node.semantics
-        rounding = max(unit(dtype), self._grants.of(node.input_unit))
-        adding = rounding if meaning.scattering else min(rounding, unit(torch.float32))
-        return rounding, adding * math.sqrt(meaning.depth - 1)
+    def _inner_unit(self, node: Node) -> float:
+        """What the steps inside the operator round to. Most kernels widen half precision, and a plain replay does."""
+        working = self._working(node)
+        if not self._style.inside or self._style.limited or self._style.in_order:
+            return unit(accumulator(working))
+        rounding = self._rounding(node, working)
+        return rounding if self._style.stepwise or self._dtype or rounding <= _SINGLE else rounding * _INNER_SHARE
+
+    def _adding(self, node: Node, rounding: float) -> float:
+        """The further error of accumulating."""
+        each = rounding if node.semantics.scattering else min(rounding, _SINGLE)
+        return each * _ADDING_SHARE * math.sqrt(node.semantics.depth - 1)
 
     def _jittered(self, node: Node, arguments: Arguments) -> Results:
+        """The results for operands that are off as far as a stable algorithm may take them to be."""
         meaning, dtype = node.semantics, self._working(node)
-        rounding, adding = self._units(node, dtype)
+        rounding = self._rounding(node, dtype)
         granted = self._grants.of(node.input_unit, meaning.kind) if accumulator(dtype) == torch.float32 else 0
-        amount = math.hypot(max(rounding, granted), adding)
+        # Without a decomposition, the operands stand for the steps inside: products, partial sums, a scaled argument.
+        opaque = not (node.expansions or (meaning.pointwise and (meaning.arithmetic or self._dtype)))
+        inner = self._inner_unit(node) if opaque and not self._style.stepwise else unit(accumulator(dtype))
+        amount = math.hypot(rounding if meaning.dense or meaning.recurrence else inner, self._adding(node, rounding))
+        refs = iter(leaves(node.arguments, Ref))
 
         def jitter(name: str, values: torch.Tensor) -> torch.Tensor:
+            ref = next(refs)
             if name == "self" and not inexact(values.dtype) and values.dtype != torch.bool and takes_dtype(node):
                 # A reduction converts its input to the result's dtype first, and integers can lose digits there.
                 values = values.double()
@@ -162,6 +218,11 @@ class Replay:
                 values = limit(values, accumulator(dtype))
             if meaning.recurrence:
                 return values if name == "n" else self._noise.absolute(values, 4 * amount * (1 + values.abs()))
+            if inexact(ref.dtype) and unit(self._nominal(ref)) < unit(dtype) and node.backward and meaning.fused:
+                return self._noise.relative(values, unit(ref.dtype))
+            converted = max(rounding, granted)
+            if converted > max(_SINGLE, self._unit_of(ref)):
+                values = self._round(values, converted)
             values = self._noise.relative(values, amount)
             if meaning.dense and inexact(values.dtype):
                 return self._noise.absolute(values, amount * _row_size(node, values))
@@ -183,12 +244,14 @@ class Replay:
         meaning = node.semantics
 
         def round_one(ref: Ref, values: torch.Tensor) -> torch.Tensor:
-            dtype = self._inner(node) if self._style.coarse else self._nominal(ref)
+            dtype = self._nominal(ref)
+            # What a half-precision kernel saves in float32, such as a row's log-sum-exp, has to stay that precise.
+            rounding = self._rounding(node, dtype) if dtype == self._working(node) else unit(dtype)
             library = (
                 3 * unit(accumulator(dtype)) if meaning.pointwise and not (meaning.arithmetic or meaning.cast) else 0
             )
-            amount = math.hypot(*self._units(node, dtype), library)
-            values = self._noise.relative(values, amount)
+            amount = math.hypot(rounding, self._adding(node, rounding), library)
+            values = self._round(values, rounding) if self._style.stepwise else self._noise.relative(values, amount)
             if meaning.recurrence:
                 values = self._noise.absolute(values, 4 * amount)
             if meaning.logarithmic:
@@ -198,7 +261,7 @@ class Replay:
             if meaning.resampling:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
-                shift = 2 * unit(dtype if self._style.coarse else accumulator(dtype)) * length
+                shift = 2 * unit(accumulator(dtype)) * length
                 values = self._noise.absolute(values, shift * rms(values, tuple(range(2, values.ndim))))
             return self._noise.absolute(values, _HALF_SUBNORMAL * (values != 0)) if dtype == torch.float16 else values
 
@@ -211,21 +274,19 @@ class Replay:
         if not isinstance(source, Ref) or self._dtype:
             return results
         target = self._working(node)
-        loses = unit(source.dtype) < unit(target) if inexact(source.dtype) else source.dtype != torch.bool
+        loses = self._unit_of(source) < unit(target) if inexact(source.dtype) else source.dtype != torch.bool
         return self._round_results(node, results) if loses else results
 
-    def _add_inner_error(self, node: Node, arguments: Arguments, results: Results) -> Results:
+    def _add_inner_error(self, node: Node, results: Results) -> Results:
         """Only the difference that jitter makes is used, so a wrong decomposition cannot widen the envelope."""
-        if node.expansions is None:
-            node.expansions = expansions(node, widened(node, arguments), _exactly)
         style = replace(self._style, seed=self._noise.random.getrandbits(31))
-        dtype = torch.float32 if self._grants.of(node.input_unit) > unit(torch.float64) else self._inner(node)
-        dtype = self._working(node) if style.limited else dtype
+        dtype = self._working(node) if style.limited else accumulator(self._working(node))
+        grants = AllowedPrecision(everywhere=self._inner_unit(node))
         results = list(results)
         for inner in node.expansions:
             if style.limited and inner.as_documented:
                 continue
-            shaken = Replay(inner.tape, style, AllowedPrecision(), dtype).run(inner.results)
+            shaken = Replay(inner.tape, style, grants, dtype).run(inner.results)
             for place, near, exact in zip(inner.places, shaken, inner.exact, strict=True):
                 results[place] = results[place] + torch.where(exact.isfinite(), near - exact, 0)
         return results
@@ -274,17 +335,3 @@ def _is_inexact(values: torch.Tensor | None) -> bool:
 def _row_size(node: Node, values: torch.Tensor) -> torch.Tensor:
     axes = tuple(node.arguments["dim"]) if node.semantics.transforms else (-2, -1)
     return rms(values, axes).clamp(min=node.semantics.least_size(node.arguments))
-
-
-def _drift(node: Node, arguments: Arguments, dtype: torch.dtype) -> torch.Tensor:
-    """The error of adding up a reduction's terms one after another."""
-    values = next(iter(arguments.values()))
-    axes = sorted(
-        axis % max(values.ndim, 1) for axis in arguments.get("dim") or arguments.get("dims") or range(values.ndim)
-    )
-    if values.ndim == 0 or values.numel() == 0 or not values.is_floating_point():
-        return torch.zeros(next(ref.shape for ref in node.results if ref))
-    rows = values.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)).to(dtype)
-    with np.errstate(all="ignore"):
-        error = torch.as_tensor(np.cumsum(rows.numpy(), -1)[..., -1]) - rows.double().sum(-1)
-    return error.nan_to_num(0, 0, 0) / (rows.size(-1) if node.semantics.averages else 1)

@@ -1,6 +1,7 @@
 """Writes the script that shows a finding. It needs torch and the target's package, and never opparity."""
 
 import ast
+import base64
 import builtins
 import re
 import textwrap
@@ -22,7 +23,7 @@ from opparity._core.config.loading import is_file_name
 from opparity._core.settings import Settings
 from opparity._repro import rendering
 from opparity._repro.capture import Capture, load_symbol_source
-from opparity._repro.literals import Sidecar, display
+from opparity._repro.literals import Sidecar, display, tensor_literal
 from opparity._repro.names import renamed, unused
 from opparity._repro.rendering import Leaf
 from opparity._repro.sources import NotCapturable
@@ -264,6 +265,9 @@ class _Writer:
         if not mismatch.makes_own_calls:
             yield f"result = run({self._inputs})"
             yield from self._backward()
+        for name, data in mismatch.numbers:
+            values = torch.frombuffer(bytearray(base64.b64decode(data)), dtype=torch.float32)
+            yield f"{name} = {tensor_literal(values, self.sidecar)}.double()"
         yield from self._renamed(mismatch.proof)
 
     def _backward(self) -> Iterator[str]:
