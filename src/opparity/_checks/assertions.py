@@ -89,7 +89,8 @@ def _of_many(mismatch: Mismatch, slot: Slot, d: Deviation, statistic: Statistic)
     step = max(len(got) // _ENOUGH_ELEMENTS, 1) | 1
     if abs(_measured(kind, got[::step], expected[::step], units[::step])) < (abs(value) + limit) / 2:
         step = 1
-    vectors = {"expected": expected.where(units.isfinite(), 0)[::step], "unit": units[::step]}
+    whole = {"expected": expected.where(units.isfinite(), 0), "unit": units}
+    vectors = {key: values[::step].float().numpy().tobytes() for key, values in whole.items()}
     name = {"scale": "relative_bias", "size": "rms_error"}.get(kind, "mean_error")
     proof = (
         f"got = torch.as_tensor({source(slot)}).detach().cpu().double(){subscript}.flatten()"
@@ -105,9 +106,7 @@ def _of_many(mismatch: Mismatch, slot: Slot, d: Deviation, statistic: Statistic)
         message=f"{place}: over {count} elements, {_in_words(statistic, got, expected, units)}",
         proof=proof,
         excess=abs(value) / limit,
-        numbers=tuple(
-            Numbers(key, base64.b64encode(v.float().numpy().tobytes()).decode()) for key, v in vectors.items()
-        ),
+        numbers=tuple(Numbers(key, base64.b64encode(data).decode()) for key, data in vectors.items()),
     )
 
 

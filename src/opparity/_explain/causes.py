@@ -91,10 +91,8 @@ class Explainer:
     def _diagnosis(self, cause: Cause) -> str | None:
         """From a failure with many elements, as the smallest has too few to tell. Only ordinary values are read."""
         kind = cause.failure.mismatch.kind
-        alike = [f for f in cause.members if f.mismatch.kind == kind and f.mismatch.shape]
-        alike = [
-            f for f in alike if f.severity is not Severity.EDGE and not f.case.huge and cause.trigger.covers(f.case)
-        ]
+        alike = [f for f in cause.members if f.mismatch.kind == kind and f.mismatch.shape and not f.case.huge]
+        alike = [f for f in alike if f.severity is not Severity.EDGE and cause.trigger.covers(f.case)]
         fullest = max(alike, key=_worth_diagnosing, default=None)
         if fullest is None or fullest.case.measure or self.budget.late:
             return fullest and fullest.mismatch.diagnosis

@@ -37,15 +37,14 @@ def diagnose(slot: Slot, c: Comparison, deviation: Deviation, evidence: Evidence
     if (~errors.usable & deviation.elements[-1]).any() or errors.count < 2:
         return None
     scale = diagnosis.scale(errors.usable)
-    if scale and diagnosis.is_rounding(scale.left):
-        return f"{scale.text} everywhere"
+    scale = scale if scale and diagnosis.is_rounding(scale.left) else None
     suspects = (_Fit(text, errors.scaled(c.got - values)) for text, values in evidence.suspects(slot))
     match = min(suspects, key=lambda fit: _power(fit.left), default=None) if errors.count >= FEWEST else None
-    if match and diagnosis.explains(match, _LEFT_BY_A_MATCH):
+    if match and diagnosis.explains(match) and not (scale and _power(scale.left) < 2 * _power(match.left)):
         return match.text
-    if exact := next((fit for fit in diagnosis.simple_fits() if diagnosis.is_rounding(fit.left)), None):
-        return exact.text
-    return f"about {scale.text} on the whole" if scale and diagnosis.explains(scale, _LEFT_BY_A_FIT) else None
+    if scale:
+        return f"{scale.text} everywhere"
+    return next((fit.text for fit in diagnosis.simple_fits() if diagnosis.is_rounding(fit.left)), diagnosis.roughly())
 
 
 def direction(statistic: Statistic) -> str:
@@ -56,7 +55,7 @@ def by_factor(error: float) -> str:
     """Words a relative error."""
     if abs(error) >= 0.5:
         return "zero" if abs(1 + error) < 1e-9 else f"{1 + error:.3g} times the expected value"
-    percent = abs(error) * 100
+    percent = float(f"{abs(error) * 100:.2g}")
     amount = f"{percent:.{max(1 - math.floor(math.log10(percent)), 0)}f}%" if percent >= 0.01 else f"{abs(error):.1e}"
     return f"{amount} too {'large' if error > 0 else 'small'}"
 
@@ -70,8 +69,16 @@ class _Diagnosis:
         """In float64, since a gross error is many envelopes and what a fit leaves of it is few."""
         return (values / self._errors.envelope).where(self._errors.usable, 0).nan_to_num(0)
 
-    def explains(self, fit: _Fit, left: float) -> bool:
-        return _power(fit.left) <= left * _power(self._own)
+    def explains(self, fit: _Fit) -> bool:
+        return _power(fit.left) <= _LEFT_BY_A_MATCH * _power(self._own)
+
+    def roughly(self) -> str | None:
+        """A factor that accounts for most of the error, both in total and at the typical element."""
+        expected, error = (values[self._errors.usable] for values in (self._c.expected, self._c.got - self._c.expected))
+        factor = (error * expected).sum() / expected.square().sum()
+        left = (error - factor * expected).square()
+        fits = all(of(left) < _LEFT_BY_A_FIT * of(error.square()) for of in (torch.sum, torch.median))
+        return f"about {by_factor(factor.item())} on the whole" if fits and len(error) >= FEWEST else None
 
     def is_rounding(self, left: torch.Tensor) -> bool:
         """Whether what a fit leaves would pass, and is much less than there was."""
@@ -97,10 +104,9 @@ class _Diagnosis:
                 fitted = (self._own * basis).sum(axis, keepdim=True) / basis.square().sum(axis, keepdim=True)
                 fitted = fitted.nan_to_num(0, 0, 0)
                 largest = fitted.flatten()[fitted.abs().argmax()].item()
-                worst = by_factor(largest) if kind == "factor" else f"{largest:.2g}"
-                yield _Fit(
-                    f"{name}s are off by a {kind} of their own; the worst is {worst}", self._own - fitted * basis
-                )
+                worst = by_factor(largest) if kind == "factor" else f"off by {largest:.2g}"
+                text = f"{name}s are off by a {kind} of their own; the worst is {worst}"
+                yield _Fit(text, self._own - fitted * basis)
 
     def place(self, attends: bool) -> str | None:
         """The few indices of each axis that hold all the error, if what lies outside them would pass."""
@@ -121,7 +127,7 @@ class _Diagnosis:
             return None
         scale = self.scale(inside) if not far.any() and inside.sum() >= FEWEST else None
         how = f", where it is {scale.text}" if scale and self.is_rounding(scale.left) else ""
-        return f"only {' and '.join(texts)} of the {'×'.join(map(str, shape))} value{how}"  # noqa: RUF001
+        return f"only {' and '.join(texts)} of shape {list(shape)}{how}"
 
     def _passes_outside(self, inside: torch.Tensor) -> bool:
         """The rest must be no worse than plain rounding, or the fault may only be smaller there."""
@@ -156,15 +162,12 @@ def _axis_names(ndim: int, attends: bool) -> list[tuple[str, str]]:
 
 def _listed(found: list[int], length: int, names: tuple[str, str]) -> str | None:
     one, several = names
-    if len(found) == length:
+    if 2 * len(found) > length:
         return None
     if len(found) == 1:
         return one.format(found[0]) + (" (the last)" if found[0] == length - 1 and length > _MOST_LISTED else "")
     if found[-1] - found[0] + 1 == len(found):
-        end = "last" if found[-1] == length - 1 else "first" if found[0] == 0 else ""
-        return (
-            f"the {end} {len(found)} {several.replace(' {}', '')}"
-            if end
-            else several.format(f"{found[0]} to {found[-1]}")
-        )
+        if end := "last" if found[-1] == length - 1 else "first" if found[0] == 0 else "":
+            return f"the {end} {len(found)} {several.replace(' {}', '')}"
+        return several.format(f"{found[0]} to {found[-1]}")
     return several.format(", ".join(map(str, found))) if len(found) <= _MOST_LISTED else None

@@ -28,12 +28,14 @@ _FACTORS |= {"mv": ("self", "vec"), "addmv": ("mat", "vec"), "dot": ("self", "te
 
 def that_fit(nodes: Sequence[Node]) -> Iterator[tuple[str, Hook]]:
     """The faults that these operators could have, each with its description."""
-    units = [
-        unit(ref.dtype) for n in nodes if n.semantics.kind for ref in leaves(n.arguments, Ref) if inexact(ref.dtype)
-    ]
+    products = (leaves(node.arguments, Ref) for node in nodes if node.semantics.kind)
+    units = [max((unit(ref.dtype) for ref in operands if inexact(ref.dtype)), default=1) for operands in products]
     for name, rounding, truncate in _FORMATS:
         if units and rounding > min(units):
             yield f"as if the operands were {name}", functools.partial(_narrow_operands, rounding, truncate)
+    for approximate in {node.arguments.get("approximate", "none") for node in nodes if _is_gelu(node)}:
+        other, text = ("tanh", "its tanh approximation") if approximate == "none" else ("none", "the exact one")
+        yield f"as if GELU were {text}", functools.partial(_other_gelu, other)
     if not (sums := [node for node in nodes if _adds(node)]):
         return
     yield "as if the last term of each sum were left out", _without_last_term
@@ -42,6 +44,14 @@ def that_fit(nodes: Sequence[Node]) -> Iterator[tuple[str, Hook]]:
     for block in (b for b in _BLOCKS if 1 < depth / b <= _MOST_STEPS and work / b <= _MOST_WORK):
         for dtype in (torch.bfloat16, torch.float16):
             yield f"as if accumulated in {dtype_name(dtype)}", functools.partial(_accumulating, dtype, block)
+
+
+def _is_gelu(node: Node) -> bool:
+    return node.semantics.name in ("gelu", "gelu_backward")
+
+
+def _other_gelu(approximate: str, node: Node, arguments: Arguments, evaluate: Evaluate) -> Results:
+    return evaluate(node, arguments | {"approximate": approximate} if _is_gelu(node) else arguments)
 
 
 def _adds(node: Node) -> bool:
@@ -57,9 +67,8 @@ def _narrow_operands(rounding: float, truncate: bool, node: Node, arguments: Arg
     if not node.semantics.kind:
         return evaluate(node, arguments)
     factors = _FACTORS.get(node.semantics.name) or arguments.keys() - {"bias"}
-    return evaluate(
-        node, arguments | substitute({k: v for k, v in arguments.items() if k in factors}, torch.Tensor, narrow)
-    )
+    narrowed = substitute({name: value for name, value in arguments.items() if name in factors}, torch.Tensor, narrow)
+    return evaluate(node, arguments | narrowed)
 
 
 def _partial_sums(node: Node, arguments: Arguments, block: int, start: int = 0) -> Iterator[torch.Tensor]:

@@ -36,6 +36,8 @@ _HALF_SUBNORMAL = 2.0**-25
 _SINGLE = unit(torch.float32)
 _INNER_SHARE = 0.5
 """Of a half-precision rounding, for each step inside a kernel. Only the worst honest kernel rounds them all."""
+_FOLDED = ("weight", "bias", "running_mean")
+"""A norm may fold these into one scale and one shift, and round those."""
 _ADDING_SHARE = 0.5
 """With this share of √depth roundings, jitter errs as much as adding the terms one by one."""
 
@@ -223,6 +225,8 @@ class Replay:
             converted = max(rounding, granted)
             if converted > max(_SINGLE, self._unit_of(ref)):
                 values = self._round(values, converted)
+            if meaning.normalises and name in _FOLDED and self._style.gain:
+                values = self._noise.relative(values, self._inner_unit(node))
             values = self._noise.relative(values, amount)
             if meaning.dense and inexact(values.dtype):
                 return self._noise.absolute(values, amount * _row_size(node, values))
