@@ -1,6 +1,7 @@
 """The formulas in PyTorch's manual. A subject that follows one rounds as it does, though eager may use a better one."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,3 +21,24 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 def mish(x: Tensor) -> Tensor:
     return x * softplus(x, 1, math.inf).tanh()
+
+
+def scaled_mm(
+    x: Tensor, y: Tensor, scale_x: Tensor, scale_y: Tensor, bias: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """For a scale of each factor, or of each of its rows or columns. Other shapes raise."""
+    product = x @ y * scale_x.reshape(-1, 1) * scale_y.reshape(1, -1)
+    return product if bias is None else product + bias
+
+
+def int8_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    return x @ (weight.T * scales)
+
+
+def int4_mm(x: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    """The packing depends on the CPU, so the kernel itself unpacks the weights, a block of rows at a time."""
+    scales, zeros = scales_and_zeros.repeat_interleave(group, 0).unbind(-1)
+    neutral = torch.tensor([1.0, 0.0], dtype=torch.float32).repeat(*scales_and_zeros.shape[:2], 1)
+    rows = torch.eye(x.size(1), dtype=torch.float32).split(256)
+    weights = torch.cat([torch.ops.aten._weight_int4pack_mm_for_cpu(part, packed, group, neutral) for part in rows])
+    return x @ (weights.to(x.dtype) * scales + zeros)

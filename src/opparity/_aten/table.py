@@ -63,6 +63,8 @@ class Semantics:
     """The depth of a call, for an operator whose shapes would mislead."""
     formula: Callable[..., torch.Tensor] | None = None
     """The manual's, for the first result, where that rounds worse than eager's kernel."""
+    only_formula: bool = False
+    """Has no float64 kernel, so its formula stands in for it."""
 
     # How far its results can be trusted.
     normalises: bool = False
@@ -213,6 +215,11 @@ TABLE = (
         summing=True,
     ),
     _row(r".*mm(_.*)? .*mv v?dot .*linear matmul", _SUM_OVERFLOW, kind="matmul", summing=True),
+    _row("_scaled_mm", formula=formulas.scaled_mm, only_formula=True),
+    _row("_weight_int8pack_mm", formula=formulas.int8_mm, only_formula=True),
+    _row("_weight_int4pack_mm_for_cpu", formula=formulas.int4_mm, only_formula=True),
+    _row("_scaled_mm _weight_int[48]pack_mm.*", terms=lambda arguments: arguments["self"].size(-1)),
+    _row("fake_quantize.*", pointwise=True, redefines_gradient=lambda arguments: True),
     _row("addmm addmv addbmm baddbmm addr", ("non-finite-spread", undefined.zero_factor)),
     _row(
         r".*convolution.* .*conv(_transpose)?\dd.* conv_tbc",

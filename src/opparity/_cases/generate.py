@@ -270,9 +270,14 @@ def _layout(chooser: Chooser, name: str, tensor: Tensor, overlap: bool) -> str:
 
 def _may_take_gradient(name: str, tensor: Tensor) -> bool:
     """Of the tensors that are written to, only the receiver of an in-place operator does."""
-    return tensor.inexact and tensor.domain.grad and (name == "x" or not tensor.domain.written)
+    differentiable = tensor.inexact and tensor.dtype.itemsize > 1 and tensor.domain.grad
+    return differentiable and (name == "x" or not tensor.domain.written)
+
+
+def _can_be_negated(dtype: torch.dtype) -> bool:
+    return dtype != torch.bool and not (dtype.is_floating_point and dtype.itemsize == 1)
 
 
 def _can_be_produced(case: Case) -> bool:
     first = next(iter(case.arguments.values()), None)
-    return first is not None and first.dtype != torch.bool and first.storage is None and not first.domain.written
+    return first is not None and _can_be_negated(first.dtype) and first.storage is None and not first.domain.written

@@ -115,7 +115,7 @@ FLOATING: dict[str, Callable[[Dice, Range], torch.Tensor]] = {
     "negative": lambda dice, _: -dice.uniform(0.1, 24),
     "small": lambda dice, info: dice.magnitudes(max(info.eps / 30, 1e-12), 1e-2),
     "tiny": lambda dice, info: dice.magnitudes(info.tiny * 4, info.tiny**0.4),
-    "large": lambda dice, info: dice.magnitudes(100, min(info.eps**-1.7, info.max / 4)),
+    "large": lambda dice, info: dice.magnitudes(100, max(101, min(info.eps**-1.7, info.max / 4))),
     "huge": lambda dice, info: dice.magnitudes(info.max**0.45, info.max / 2),
     "spread": lambda dice, info: dice.uniform(math.log(info.tiny), math.log(info.max)).exp() * dice.among(1, -1),
     "limits": _limits,

@@ -92,7 +92,7 @@ def _floating(recipe: str, dice: Dice, dtype: torch.dtype, domain: Domain) -> to
         return torch.complex(values + ((values == 0) & domain.nonzero), recipes.FLOATING[recipe](dice, info))
     if domain.strict or recipe not in _LEAVE_SOFT_BOUNDS:
         values = _fold(values, domain.low, domain.high)
-    return values.masked_fill(values.to(dtype) == 0, min(domain.high, 1)) if domain.nonzero else values
+    return values.masked_fill(values.to(dtype).double() == 0, min(domain.high, 1)) if domain.nonzero else values
 
 
 def _fold(values: torch.Tensor, low: float, high: float) -> torch.Tensor:

@@ -16,6 +16,8 @@ AnyGenerate = TypeVar("AnyGenerate", bound=Generate)
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.uint8, torch.int8, torch.int16)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+"""Tried only where an entry declares them or the user names them."""
 COMPLEX = (torch.complex64, torch.complex128)
 INEXACT = (*FLOATS, *COMPLEX)
 REAL = (*FLOATS, *INTEGERS, torch.bool)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opparity._aten.precision import wide
+from opparity._aten.precision import is_float8, wide
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Backward, Case, Domain, Drawn, Tensor, substitute
 from opparity._cases.observation import Slot, Staged
@@ -125,6 +125,10 @@ def _ways(subject: Subject, case: Case, device: str) -> Iterator[CallConvention]
         yield CallConvention(device="meta" if any(tensor.on_host for tensor in case.tensors.values()) else "cpu")
         return
     yield CallConvention()
+    if any(is_float8(tensor.dtype) for tensor in case.tensors.values()) and (
+        device != "cpu" or not subject.own_reference
+    ):
+        yield CallConvention(lambda tensor: tensor.float() if is_float8(tensor.dtype) else tensor)
     if subject.user_reference or (subject.op is None and device != "cpu"):
         yield CallConvention(lambda tensor: tensor.to(wide(tensor.dtype)))
     if subject.user_reference:

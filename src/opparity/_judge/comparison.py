@@ -135,6 +135,10 @@ def compared(
     finite = not inexact(dtype) or (all_finite(got) and (eager is None or all_finite(eager)))
     loose = not finite and (dtype.is_complex or facts().accumulates)
     error = distance_of(got, expected, dtype, loose)
+    if is_float8(dtype):
+        # Past its range, a cast to float8 saturates on some devices and is not finite on others.
+        largest = torch.finfo(dtype).max
+        error = error.masked_fill((expected.abs() > largest) & ~(got * expected.sign() < largest), 0)
     if eager is None:
         return Comparison(got, expected, None, dtype, error, torch.zeros_like(error), slack_of(expected, dtype))
     if loose and not (dtype.is_complex or facts().normalises):

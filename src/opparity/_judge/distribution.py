@@ -44,7 +44,8 @@ class Errors:
         spread = torch.zeros_like(shared) if spread is None else spread
         floor = torch.maximum(shared, unit(c.dtype) * c.expected.abs()) / 2
         self.spread, self.envelope = spread, torch.maximum(spread, floor)
-        usable = (c.got - c.expected + spread).isfinite() & ((c.expected != 0) | (spread > 0))
+        inside = (c.got + spread).isfinite() & (c.expected.abs() <= torch.finfo(c.dtype).max)
+        usable = inside & ((c.expected != 0) | (spread > 0))
         self.usable = usable if leave_out is None else usable & ~leave_out
         self.count = int(self.usable.sum())
         self.signal = self.scaled(c.expected)
@@ -104,9 +105,11 @@ class Errors:
         return torch.stack([self.usable.float(), self.signal.square(), self._shared * self.signal.abs(), self._shared])
 
     @cached_property
-    def _eager(self) -> torch.Tensor:
+    def _plain(self) -> list[torch.Tensor]:
+        """The errors of eager and of the correctly rounded result."""
         c = self._c
-        return self.scaled(c.eager - c.expected) if c.eager is not None else torch.zeros_like(self.own)
+        results = (c.eager, c.expected.to(c.dtype).double() if self.narrow else None)
+        return [self.scaled(values - c.expected) for values in results if values is not None]
 
     def _runs(self, runs: torch.Tensor) -> list[torch.Tensor]:
         return [self.scaled(errors) for errors in Scatter.errors(runs, self.spread)]
@@ -123,7 +126,7 @@ class Errors:
         def measured(runs: Sequence[torch.Tensor]) -> torch.Tensor:
             return torch.stack([self._measured(self._features(errors), part, count) for errors in runs])
 
-        others = measured([self._eager])[0].abs() * _EAGER_MARGIN
+        others = measured(self._plain).abs().amax(0) * _EAGER_MARGIN
         chance = torch.stack([power.sqrt(), count.sqrt(), (2 * count).clamp(min=1).rsqrt()])
         if scatter is not None and len(scatter.legal):
             others = torch.maximum(others, measured(self._runs(scatter.legal)).abs().amax(0) * _LEGAL_MARGIN)
@@ -170,7 +173,7 @@ class Errors:
             mean, term = (rows @ self.own.clamp(-CLIP, CLIP).double().flatten()).tolist()
             if not (abs(mean) > _TRUNCATED * margin and term / mean > 2 * _TRUNCATED):
                 continue
-            honest = [self._eager, *(self._runs(scatter.legal) if scatter else ())]
+            honest = [*self._plain, *(self._runs(scatter.legal) if scatter else ())]
             if any((rows[0] @ errors.double().flatten()).abs() > _UNBIASED for errors in honest):
                 continue
             # Truncation errs by no more than rounding does, so the subject's own scatter is the better estimate.

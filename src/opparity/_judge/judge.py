@@ -151,6 +151,8 @@ def _by_distribution(
 
 def _resolution(slot: Slot, c: Comparison, evidence: Evidence) -> float | None:
     """The smallest error in proportion to every element that would have failed."""
+    if not inexact(c.dtype):
+        return None
     tier: Tier = "with_internals"
     spread = evidence.spread(slot, tier)
     found = [c.resolution(outright(c, spread, evidence.facts(slot)) + c.error)]

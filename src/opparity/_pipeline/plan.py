@@ -10,7 +10,7 @@ import torch
 from opparity._cases import given
 from opparity._cases.case import BackwardMode, Case, Form, dtype_name
 from opparity._cases.generate import Generator, Key, Space
-from opparity._catalog.op import ALL, Op
+from opparity._catalog.op import ALL, FLOAT8, Op
 from opparity._checks import subject
 from opparity._checks.errors import NoGradientAtAll, declined
 from opparity._checks.outcome import Outcome
@@ -59,7 +59,7 @@ class Plan:
 
 
 def dtypes_named(names: Sequence[str]) -> list[torch.dtype]:
-    known = {dtype_name(dtype): dtype for dtype in ALL}
+    known = {dtype_name(dtype): dtype for dtype in (*ALL, *FLOAT8)}
     for name in map(spelled, names):
         if name not in known:
             raise unknown("dtype", name, known)
@@ -72,7 +72,7 @@ def for_op(
     """`dtypes` are the supported ones, if they have been tried already."""
     settings, target = context.settings, context.target
     checks = checks_for(settings, target) - {Check(name) for name in op.limits if name in list(Check)}
-    dtypes = supported_dtypes(op) if dtypes is None else dtypes
+    dtypes = try_dtypes(context, source) if dtypes is None else dtypes
     if settings.dtypes is not None:
         dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
     if not dtypes or not checks:
@@ -143,8 +143,13 @@ def for_inputs(subject: UserInputs, context: RunContext, evaluate: Evaluate) -> 
 
 def try_dtypes(context: RunContext, source: Source) -> tuple[torch.dtype, ...]:
     """For an executor, since the reference may crash."""
-    assert source.entry is not None
-    return supported_dtypes(source.entry)
+    op = source.entry
+    assert op is not None
+    usual, named = supported_dtypes(op), dtypes_named(context.settings.dtypes or ())
+    narrow = tuple(dtype for dtype in FLOAT8 if dtype in named and dtype not in usual and torch.float32 in usual)
+    # Few operators have a float8 kernel on the CPU. Another implementation is held to the reference in float32.
+    own_kernel = source.is_catalog_op and context.settings.device == "cpu"
+    return usual + (supported_dtypes(replace(op, dtypes=narrow)) if narrow and own_kernel else narrow)
 
 
 @functools.cache

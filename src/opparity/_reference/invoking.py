@@ -27,6 +27,8 @@ def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None
         arguments["A"] = arguments["A"].mT.contiguous().mT
     names = list(arguments)
     keywords = {name: arguments[name] for name in names[node.positional :]}
+    if function is None and node.semantics.only_formula and next(iter(arguments.values())).dtype == torch.float64:
+        function = node.semantics.formula
     returned = (function or node.op)(*(arguments[name] for name in names[: node.positional]), **keywords)
     results = result_tensors([arguments[name] for name in node.written], returned)
     return results[: len(node.results)]
