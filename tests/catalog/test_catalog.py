@@ -132,4 +132,4 @@ def test_a_library_operator_on_the_command_line(command, tmp_path):
     )
     (finding,) = json.loads(done.stdout)["findings"]
     assert (finding["op"], finding["repro_confirmed"]) == ("shop.scale", True)
-    assert "17 or more elements" in finding["trigger"]
+    assert finding["trigger"] == "only when: x.shape[-1] and y.shape[-1] are 17 or more"

@@ -124,7 +124,7 @@ CODE = "__import__('os').getcwd()"
         argument({"object": 0}, "cannot hold"),
         argument({"slice": [CODE, None, None]}, "whole numbers"),
         ("add", lambda data: data.update(name="load"), "it holds load"),
-        ("add", lambda data: data.update(version=3), "upgrade opparity"),
+        ("add", lambda data: data.update(version=schema.VERSION + 1), "upgrade opparity"),
         ("add", lambda data: data["cases"][0]["call"].update(producer=f"neg();{CODE};x.neg"), "producer"),
         ("add", lambda data: data["cases"][0]["call"].update(state={f'"+{CODE}+"': 0}), "state"),
         ("add", lambda data: output(data).update(name=f"[{CODE}]"), "has no output"),
@@ -246,13 +246,10 @@ def test_every_version_has_a_frozen_sample(version):
     assert {json.loads(file.read_bytes())["version"] for file in files} == {version}
 
 
-def test_a_golden_has_the_oldest_version_that_can_hold_it(tmp_path):
+def test_a_golden_names_the_revision_of_its_entry(tmp_path):
     record(tmp_path, "neg", "mode", cases=2)
     neg, mode = (json.loads(files_of(tmp_path, name)[0].read_bytes()) for name in ("neg", "mode"))
-    assert (neg["version"], "revision" in neg, mode["version"], mode["revision"]) == (1, False, 2, 1)
-    frozen = [case for file in FROZEN.glob("*.json") for case in json.loads(file.read_bytes())["cases"]]
-    known = {name for case in frozen for name in case.get("doubts", ())}
-    assert {name for case in neg["cases"] for name in case.get("doubts", ())} <= known
+    assert [(each["version"], each["revision"]) for each in (neg, mode)] == [(schema.VERSION, 0), (schema.VERSION, 1)]
 
 
 def test_recording_repeats_adds_and_replaces(tmp_path):

@@ -31,7 +31,7 @@ def fn(q, k, v, mask):
     return weights[..., :3] @ v[..., :3, :]
 """
 POOL = """
-def make_inputs(): return (randn(2, 2, 8, 8).round(),)
+def make_inputs(): return ((randn(2, 2, 8, 8) * 3).round(),)
 def reference(x): return F.max_pool2d(x, 2)
 def fn(x):
     x = x.detach() + (x - x.detach()) * {factor}

@@ -9,7 +9,7 @@ from opparity import _torch_private as private
 from opparity._cases import tree
 from opparity._cases.case import dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, is_numpy
-from opparity._checks import cross_checks
+from opparity._checks import cross_checks, draws
 from opparity._checks.assertions import fact_mismatch, source
 from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Mismatch
 from opparity._checks.trial import Trial
@@ -39,7 +39,7 @@ def outputs(trial: Trial) -> Mismatch | None:
         trial.doubts[check] = "none of the tensors in the reference's result has a counterpart in the subject's"
         return None
     mismatch = trial.compare(check, numeric)
-    return mismatch or (cross_checks.consult(trial, check) if trial.plain_eager else None)
+    return mismatch or (cross_checks.consult if trial.plain_eager else draws.across)(trial, check)
 
 
 def note_subject(trial: Trial) -> None:

@@ -13,7 +13,6 @@ from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, Tensor
 from opparity._cases.given import is_dense
 from opparity._cases.observation import Slot, identical
-from opparity._cases.values import values_of, with_values
 from opparity._checks import repro_helpers, reruns
 from opparity._checks.assertions import source, value_mismatch
 from opparity._checks.outcome import Mismatch
@@ -79,7 +78,7 @@ def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
     factors = {name: f for name, spec in trial.case.arguments.items() if (f := _factor(spec)) != 1}
     between: tuple[str, ...] = ()
     if factors:
-        other = _scaled(trial.case, factors)
+        other = reruns.scaled(trial.case, factors)
         with contextlib.suppress(Exception):
             # Either side may reject these values, which nobody has vouched for.
             later = trial.again(trial.case.seed, InputBuffers.of(other))
@@ -95,15 +94,8 @@ def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
 
 def _factor(spec: Tensor) -> float:
     """Gives other values that the operator accepts as well."""
-    domain = spec.domain
-    if not spec.inexact or spec.dtype.itemsize == 1 or spec.storage is not None or domain.structure or domain.nonzero:
-        return 1
-    unbounded = domain.low == -math.inf and domain.high == math.inf and spec.given is None
-    return -0.5 if unbounded else 0.5 if domain.low <= 0 <= domain.high else 1
-
-
-def _scaled(case: Case, factors: dict[str, float]) -> Case:
-    return case.map(lambda name, spec: with_values(spec, values_of(spec) * factors[name]) if name in factors else spec)
+    unbounded = spec.domain.low == -math.inf and spec.domain.high == math.inf and spec.given is None
+    return 1 if not reruns.can_scale(spec) else -0.5 if unbounded else 0.5
 
 
 def _overwritten(trial: Trial, first: Values, later: Run, between: tuple[str, ...]) -> Mismatch | None:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from opparity._aten.precision import inexact, unit, wide
+from opparity._cases import values
 from opparity._cases.buffers import Inputs
-from opparity._cases.case import Opaque, leaves
+from opparity._cases.case import Case, Opaque, Tensor, leaves
 from opparity._cases.observation import Slot, as_tensor, identical
 from opparity._checks import errors, repro_helpers
 from opparity._checks.assertions import source, tensor_source
@@ -162,6 +163,19 @@ SETUP = (*function_source(repro_helpers.scaled_copy), "before = [scaled_copy(ten
 """Keeps the inputs as they were before the first call."""
 
 
+def can_scale(spec: Tensor) -> bool:
+    """Whether the operator accepts these values times any number between 0 and 1."""
+    domain = spec.domain
+    fixed = spec.dtype.itemsize == 1 or spec.storage is not None or domain.structure or domain.nonzero
+    return spec.inexact and not fixed and domain.low <= 0 <= domain.high
+
+
+def scaled(case: Case, factors: Mapping[str, float]) -> Case:
+    return case.map(
+        lambda name, spec: values.with_values(spec, values.values_of(spec) * factors[name]) if name in factors else spec
+    )
+
+
 def cotangent_names(trial: Trial) -> dict[Slot, str]:
     """What a repro calls them."""
     numbered = enumerate(trial.reference.cotangents.specs)
@@ -169,12 +183,16 @@ def cotangent_names(trial: Trial) -> dict[Slot, str]:
 
 
 def call_source(
-    trial: Trial, slots: Sequence[Reading], factors: Mapping[str, float] | None = None, name: str = "call_again"
+    trial: Trial,
+    slots: Sequence[Reading],
+    factors: Mapping[str, float | str] | None = None,
+    name: str = "call_again",
+    parameters: str = "",
 ) -> Iterator[str]:
     """Defines a function that calls the subject on fresh copies of the inputs and returns these values."""
     case = trial.case
     yield ""
-    yield f"def {name}():"
+    yield f"def {name}({parameters}):"
     for index, argument in enumerate(case.arguments):
         factor = f", {factors[argument]}" if factors and argument in factors else ""
         yield f"    {argument} = scaled_copy(before[{index}]{factor})"

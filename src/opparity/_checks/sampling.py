@@ -9,6 +9,7 @@ from opparity._judge.comparison import Deviation
 
 _EVENLY, _WRONG = 40, 16
 """How many are taken from the whole value, and how many more from its wrong elements."""
+_BANDS, _MOST_AXES = 32, 5
 
 
 def sample_of(deviation: Deviation) -> Sample:
@@ -31,7 +32,21 @@ def sample_of(deviation: Deviation) -> Sample:
         relative = errors.max() / (sizes.max(where=np.isfinite(sizes), initial=0) or 1)
     positions = sorted({worst, *_spread(count, _EVENLY), *bad[_spread(len(bad), _WRONG)].tolist()})
     points = (Element(i, _short(sizes[i]), _short(errors[i]), _short(allowed[i]), bool(wrong[i])) for i in positions)
-    return Sample(count, d.count, _short(relative), tuple(points))
+    columns = [each.reshape(d.shape) for each in (sizes, errors, allowed, wrong)]
+    axes = range(len(d.shape)) if len(d.shape) <= _MOST_AXES and count > _EVENLY else ()
+    return Sample(count, d.count, _short(relative), tuple(points), tuple(_bands(columns, axis) for axis in axes))
+
+
+def _bands(columns: list[np.ndarray], axis: int) -> tuple[Element, ...]:
+    """From the sizes, errors, allowed errors and wrong elements of the whole value."""
+    shape = columns[0].shape
+    starts = np.arange(0, shape[axis], -(-shape[axis] // _BANDS))
+    others = tuple(other for other in range(len(shape)) if other != axis)
+    counts = np.diff([*starts, shape[axis]])
+    with np.errstate(all="ignore"):
+        means = [np.add.reduceat(np.square(each, dtype=float).mean(others), starts) / counts for each in columns]
+    rows = zip(starts.tolist(), *np.sqrt(means), strict=True)
+    return tuple(Element(at, _short(size), _short(error), _short(most), bool(n)) for at, size, error, most, n in rows)
 
 
 def _spread(count: int, most: int) -> list[int]:

@@ -73,6 +73,8 @@ class Trial:
     """The first in a result that PyTorch leaves open."""
     notes: list[str] = field(default_factory=list, init=False)
     resolution: tuple[str, float] | None = field(default=None, init=False)
+    leaning: list[Slot] = field(default_factory=list, init=False)
+    """The outputs whose few elements passed, but are off by more than a bias may be."""
     elements: int = field(default=0, init=False)
     """How many have been compared."""
 
@@ -140,6 +142,8 @@ class Trial:
         return None
 
     def _record(self, check: Check, slot: Slot, tensor: torch.Tensor, verdict: Verdict, reason: str) -> None:
+        if verdict.leans and slot.kind == "output":
+            self.leaning.append(slot)
         if verdict.note:
             self.notes.append(verdict.note)
         if verdict.unjudged > verdict.judged and slot.kind == "output" and self.case.given and not verdict.doubt:

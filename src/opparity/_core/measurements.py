@@ -27,6 +27,8 @@ class Sample:
     relative: float | None
     """The largest error of any element, over the largest expected value."""
     points: tuple[Element, ...]
+    axes: tuple[tuple[Element, ...], ...] = ()
+    """For each axis, the RMS over bands of its indices. A band's position is its first index."""
 
 
 @dataclass(frozen=True)

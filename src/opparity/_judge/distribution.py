@@ -86,11 +86,12 @@ class Errors:
         limit = self._limits(shape, scatter)[0].sum() + (self.signal * self.own).sum().abs()
         return limit.item() / power
 
-    def deviation(self, found: Statistic, allowed: torch.Tensor, scale: float) -> Deviation:
+    def deviation(self, found: Statistic) -> Deviation:
+        """The elements of its region count as wrong where they are further off than a bias may be."""
         inside = torch.zeros_like(self.usable)
         inside[found.region] = self.usable[found.region]
         beyond = inside & (self.own.abs() > self._shared)
-        deviation = self._c.deviation(beyond if beyond.any() else inside, allowed, scale)
+        deviation = self._c.deviation(beyond if beyond.any() else inside, self._shared * self.envelope)
         assert deviation is not None
         return replace(deviation, statistic=found)
 

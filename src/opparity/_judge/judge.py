@@ -10,7 +10,7 @@ from opparity._core.settings import Settings
 from opparity._judge.comparison import LIBRARY_UNITS, Comparison, Deviation, compared, distance_of
 from opparity._judge.diagnosis import diagnose
 from opparity._judge.distribution import Errors
-from opparity._judge.evidence import Evidence, Tier
+from opparity._judge.evidence import FEWEST, Evidence, Tier
 from opparity._judge.excuses import Excusing, outright
 from opparity._judge.rules import RULES
 
@@ -35,6 +35,8 @@ class Verdict:
     """The elements that are open, or whose rounding error is as large as they are."""
     resolution: float | None = None
     note: str | None = None
+    leans: bool = False
+    """Its elements are too few to show a bias, and more draws might."""
 
 
 def judge(
@@ -68,6 +70,8 @@ def judge(
     verdict = _by_envelope(slot, c, evidence, resolve)
     if verdict.deviation and measure:
         verdict = Verdict(replace(verdict.deviation, diagnosis=diagnose(slot, c, verdict.deviation, evidence)))
+    if not (verdict.deviation or verdict.doubt) and _leans(c):
+        verdict = replace(verdict, leans=True)
     if evidence.weakness and not agrees:
         return replace(verdict, note=f"a weaker judge was used, because the reference {evidence.weakness}")
     return verdict
@@ -126,6 +130,11 @@ def _tests_distribution(slot: Slot, c: Comparison) -> bool:
     return c.eager is not None and slot.kind != "second" and Errors.apply_to(c.dtype, c.got.numel())
 
 
+def _leans(c: Comparison) -> bool:
+    few = c.eager is not None and c.got.numel() < FEWEST and Errors.apply_to(c.dtype, FEWEST)
+    return few and bool((c.error > c.shared_slack + 2 * c.eager_error).any())
+
+
 def _margin(slot: Slot, errors: Errors, evidence: Evidence) -> float | None:
     """How much wider the limits on a distribution must be, or None if the envelope is too rough for any."""
     facts = evidence.facts(slot)
@@ -146,7 +155,7 @@ def _by_distribution(
     masks = [torch.zeros_like(first.usable), *excused, *(excuse.touched for excuse in evidence.excuses(slot))]
     errors = Errors(c, spread := evidence.spread(slot, "thorough"), torch.stack(masks).any(0))
     found = errors.worst(scatter, margin=margin)
-    return found and errors.deviation(found.statistic, c.allowed(spread), 0)
+    return found and errors.deviation(found.statistic)
 
 
 def _resolution(slot: Slot, c: Comparison, evidence: Evidence) -> float | None:

@@ -1,5 +1,6 @@
 """The objects that tests get."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,7 @@ class Parity(_api.Checker):
             settings = self._session.settings({})
         self.target, self.device, self.seed = settings.target, settings.device, settings.seed
 
+    @functools.wraps(_api.Checker.assert_parity)
     def assert_parity(self, *inputs: Any, **keywords: Any) -> Result:
         __tracebackhide__ = True
         with plainly():

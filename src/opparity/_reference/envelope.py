@@ -8,7 +8,7 @@ import torch
 
 from opparity._aten.precision import all_finite, differs, inexact
 from opparity._cases.observation import Slot
-from opparity._judge.evidence import FEWEST, WIDTH, Scatter, Tier, Values
+from opparity._judge.evidence import WIDTH, Scatter, Tier, Values
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Perturbation
 from opparity._reference.oracles import Oracle
@@ -28,7 +28,7 @@ class _Runs:
         self._norms = {slot: torch.zeros((), dtype=torch.float64).expand(value.shape) for slot, value in exact.items()}
         self.largest, self._counts = dict(self._norms), Counter[Slot]()
         self.kept: dict[Slot, list[torch.Tensor]] = defaultdict(list)
-        """To three digits, where the judge may ask how they are distributed."""
+        """To three digits, since the judge may ask how they are distributed."""
 
     def add(self, runs: Iterable[Values], keep: bool = True) -> "_Runs":
         for errors in runs:
@@ -38,7 +38,7 @@ class _Runs:
                 self._norms[slot] = torch.hypot(self._norms[slot], size)
                 if keep:
                     self.largest[slot] = torch.maximum(self.largest[slot], size)
-                    self.kept[slot] += [error.bfloat16()] if error.numel() >= FEWEST and not error.is_complex() else []
+                    self.kept[slot] += [] if error.is_complex() else [error.bfloat16()]
         return self
 
     def rms(self, slot: Slot) -> torch.Tensor:

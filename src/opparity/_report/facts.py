@@ -78,7 +78,8 @@ def spelled(value: Any) -> str:
 
 
 def details(finding: Finding) -> dict[str, str]:
-    rows = {"Trigger": finding.trigger, "Smallest call": finding.call}
+    rows = {"Diagnosis": finding.diagnosis} if finding.diagnosis else {}
+    rows |= {"Trigger": finding.trigger, "Smallest call": finding.call}
     if finding.also:
         rows["Also in"] = ", ".join(finding.also)
     if finding.module is None:

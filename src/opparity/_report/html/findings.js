@@ -39,14 +39,14 @@ async function copy(button, code) {
   setTimeout(() => (button.textContent = "Copy"), 2500);
 }
 
-function equip(finding, sample) {
+function equip(finding, sample, axes) {
   const box = one(".plot", finding), order = one(".order", finding), button = one(".copy", finding);
   if (box) {
     // Where the envelope spans many decades, it is legible only in order of size.
     const allowed = sample.map((point) => point[3]).filter(Boolean);
     order.value = Math.max(...allowed) > 1000 * Math.min(...allowed) ? "size" : "position";
     order.parentElement.hidden = sample.length < 2;
-    order.addEventListener("change", keepDrawn(box, (width) => envelopePlot(width, sample, order.value)));
+    order.addEventListener("change", keepDrawn(box, (width) => envelopePlot(width, axes[order.value] ?? sample, order.value)));
   }
   if (button) {
     Object.assign(button, { hidden: false, ariaLive: "polite" });
@@ -60,8 +60,8 @@ function followAddress() {
 }
 
 findings.forEach((finding, index) => finding.open
-  ? equip(finding, data.samples[index])
-  : finding.addEventListener("toggle", () => equip(finding, data.samples[index]), { once: true }));
+  ? equip(finding, data.samples[index], data.axes[index])
+  : finding.addEventListener("toggle", () => equip(finding, data.samples[index], data.axes[index]), { once: true }));
 for (const group of all(".group")) {
   one(".more", group).addEventListener("click", () => {
     const next = all(".finding", group).find((finding) => finding.hidden && matcher(search.value)(searchable.get(finding)));

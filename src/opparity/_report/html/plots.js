@@ -34,8 +34,9 @@ const under = (x, text) => svg("text", { x, y: BOTTOM + 18, "text-anchor": "midd
 function envelopePlot(width, sample, order) {
   const points = sample.map(([position, size, error, allowed, wrong]) => ({ position, size, error, allowed, wrong }));
   if (order === "size") points.sort((a, b) => (a.size ?? Number.MAX_VALUE) - (b.size ?? Number.MAX_VALUE));
-  const title = order === "size" ? "size of the expected value, in order" : "position in the flattened value";
-  const label = `${points.filter((point) => point.wrong).length} of ${some(points.length, "sampled element")} lie outside the envelope`;
+  const titles = { size: "size of the expected value, in order", position: "position in the flattened value" };
+  const title = titles[order] ?? `index on axis ${order}, with the RMS over the other axes`, point = order in titles ? "element" : "band";
+  const label = `${points.filter((p) => p.wrong).length} of ${some(points.length, `sampled ${point}`)} lie outside the envelope`;
   const { root, back, x, y, step, reach } = frame(width, points.length, points.flatMap((p) => [p.error, p.allowed]), title, label);
   const limit = points.map((p, i) => `${x(i) - step / 2} ${y(p.allowed)}h${step}`).join("L");
   back.append(svg("path", { class: "envelope", d: `M${LEFT} ${BOTTOM}L${limit}V${BOTTOM}z` }));
@@ -43,7 +44,7 @@ function envelopePlot(width, sample, order) {
   const every = Math.ceil(64 / step);
   points.forEach((p, i) => {
     root.append((p.wrong ? cross : dot)(x(i), y(p.error)));
-    root.append(reach(i, `element ${p.position}: error ${shown(p.error)}, allowed ${shown(p.allowed)}, expected size ${shown(p.size)}`));
+    root.append(reach(i, `${point} ${p.position}: error ${shown(p.error)}, allowed ${shown(p.allowed)}, expected size ${shown(p.size)}`));
     if (i % every === 0 && x(i) < width - 26) root.append(under(x(i), order === "size" ? shown(p.size) : String(p.position)));
   });
   return root;
