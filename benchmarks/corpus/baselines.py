@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Score `torch.testing.assert_close` on the corpus, as score.py scores opparity. It uses none of opparity.
+"""Score `assert_close` and Dynamo's rule on the corpus, as score.py scores opparity. It uses none of opparity.
 
-    python baselines.py [faults|pairs|rounding|reported ...] [--corpus DIR] [--seed N]
+    python baselines.py [SUITE]... [--corpus DIR] [--seed N]
 
 Tolerances are the defaults, and NaN equals NaN. Each suite ends with its score.
 """
@@ -11,6 +11,7 @@ import collections
 import functools
 import logging
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -18,7 +19,8 @@ import torch
 from score import HERE, load, subject_files
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.bool)
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+DTYPES = (*FLOATS, torch.int64, torch.bool)
 
 
 def close(got, expected):
@@ -184,10 +186,46 @@ def reported(corpus, seed):
         yield verdict(name, agrees(case, seed), False)
 
 
+def by_assert_close(got, expected, exact):
+    return close(got, expected)
+
+
+def by_dynamo(got, expected, exact):
+    """The rule of PyTorch's compiler benchmarks: an RMS error against float64 of at most a few times eager's."""
+    from torch._dynamo.utils import same
+
+    return same(expected, got, exact, equal_nan=True, log_error=lambda *_: None)
+
+
+def precision(name, rule, corpus, seed):
+    """Outputs and, where the case has them, gradients under one cotangent."""
+    os.environ["SEED"] = str(seed)
+    sys.path[:0] = [str(HERE / "precision"), str(corpus / "precision")]
+
+    def run(function, case, wide=False):
+        inputs = [each.double() if wide and each.dtype in FLOATS else each.clone() for each in case["inputs"]]
+        taking = [each.requires_grad_() for each in inputs if case["grad"] and each.is_floating_point()]
+        results = tree_leaves(function(*inputs))
+        if not taking:
+            return results
+        cotangent = torch.randn(results[0].shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
+        return [results[0].detach(), *torch.autograd.grad(results[0], taking, cotangent.to(results[0].dtype))]
+
+    for case_name, build in load(corpus / "precision" / f"{name}.py").CASES:
+        case = build()
+        exact = [each.double() for each in run(case["reference"], case, wide=True)]
+        yield verdict(
+            case_name, rule(run(case["subject"], case), run(case["reference"], case), exact), name == "honest"
+        )
+
+
 def main():
     suites = {suite.__name__: suite for suite in (faults, pairs, rounding, reported)}
+    for name in ("honest", "subtle"):
+        suites[name] = functools.partial(precision, name, by_assert_close)
+        suites[f"{name}:dynamo"] = functools.partial(precision, name, by_dynamo)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help="by default, all four")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="by default, all")
     parser.add_argument("--corpus", type=Path, default=HERE)
     parser.add_argument("--seed", type=int, default=0, help="for cotangents and dropout; OpInfo seeds its own inputs")
     options = parser.parse_args()

@@ -433,17 +433,8 @@ add(
     times(2, fractional),
 )
 
+
 # Other ways to round.
-add(
-    "long_constant_sum",
-    "sum-in-order",
-    lambda x: x.sum(-1),
-    [torch.full((2, 200_000), 0.1)],
-    lambda x: torch.from_numpy(x.numpy().cumsum(-1)[:, -1].copy()),
-    times(1.05, lambda x: x.sum(-1)),
-)
-
-
 def rectifier(x, step):
     return x * (1995 - 2 * step * 0.999**step / (1 - 0.999**step))
 

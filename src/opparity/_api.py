@@ -161,7 +161,7 @@ def undisturbed(device: str) -> Iterator[None]:
     on_the_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices, device_type=kind if has_state else "cuda"), flags.in_force({}), on_the_cpu:
+        with torch.random.fork_rng(devices, device_type=kind if has_state else "cuda"), flags.neutral(), on_the_cpu:
             yield
     finally:
         random.setstate(python)

@@ -273,13 +273,14 @@ def no_fallback(recompilations: int) -> Iterator[Callable[[BaseException], bool]
 @contextlib.contextmanager
 def compilations_forgotten() -> Iterator[None]:
     """Afterwards, what was compiled in the block has all its recompilations again, and no axis has turned dynamic."""
+    native = torch._C._dynamo.eval_frame
 
     def entries() -> dict[int, tuple[Any, int]]:
         dynamo = sys.modules.get("torch._dynamo")
         codes = [code for weak in (dynamo.convert_frame.input_codes.seen if dynamo else ()) if (code := weak())]
         return {id(code): (code, len(native._debug_get_cache_entry_list(code))) for code in codes}
 
-    native, before = torch._C._dynamo.eval_frame, entries()
+    before = entries()
     shapes = copy.deepcopy(getattr(sys.modules.get("torch._dynamo.pgo"), "_CODE_STATE", None))
     try:
         yield

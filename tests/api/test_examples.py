@@ -37,7 +37,10 @@ def test_the_right_version_passes(name):
 
 @pytest.mark.parametrize(
     ("name", "check", "cases", "trigger"),
-    [("cross_entropy", "forward", 800, "x < -"), ("attention", "forward", 800, "or more elements")],
+    [
+        ("cross_entropy", "forward", 800, "logits < -"),
+        ("attention", "forward", 800, "k.shape[2] and v.shape[2] are 129 or more"),
+    ],
 )
 def test_the_wrong_version_fails_for_its_fault(name, check, cases, trigger):
     kernel = example(name)[f"{name}_wrong"]

@@ -69,6 +69,14 @@ def test_the_frozen_sample_of_version_2_replays_and_holds_what_that_added():
     assert all(name in text for name in ("revision", "window_ties", "only_selects", "dividend_rounding", "transforms"))
 
 
+def test_the_frozen_sample_of_version_3_replays_and_holds_what_that_added():
+    folder = FROZEN.with_name("goldens_v3")
+    result, damaged, _ = replay(folder)
+    assert (result.counts["pass"], damaged) == (result.cases, [])
+    text = "".join(file.read_text() for file in folder.glob("*.json"))
+    assert all(name in text for name in ("excuses", "facts", "scatter", "keeps_total"))
+
+
 def test_a_later_revision_is_not_misread(tmp_path):
     forge(copy_of("mode", tmp_path)[0], lambda data: data.update(version=2, revision=9))
     result = replay(tmp_path).result

@@ -1,4 +1,4 @@
-"""A replay gives the verdicts that `check` gives, where the judge needs its excuses."""
+"""A replay gives the verdicts that `check` gives, where the judge needs its excuses or its statistics."""
 
 import runpy
 
@@ -37,7 +37,13 @@ def fn(x):
     x = x.detach() + (x - x.detach()) * {factor}
     return reference(x.flip(-1, -2)).flip(-1, -2)
 """
+PRODUCT = """
+def make_inputs(): return randn(48, 64).bfloat16(), randn(64, 48).bfloat16()
+reference = torch.mm
+def fn(a, b): return (a.float() @ b.float() * (0.994 + 0.006 * {factor})).bfloat16()
+"""
 SUBJECTS = {
+    "small bias": (PRODUCT, ["forward"], "pass"),
     "optimiser": (OPTIMISER, ["forward"], "inconclusive"),
     "masked attention": (ATTENTION, ["forward"], "pass"),
     "tied pool": (POOL, ["forward", "gradient"], "pass"),
@@ -60,5 +66,5 @@ def test_replay_and_check_agree(name, factor, tmp_path):
     defined = runpy.run_path(file)
     checked = opparity.check(defined["fn"], *defined["make_inputs"](), reference=defined["reference"], checks=checks)
     assert checked.status == (when_right if factor == 1 else "fail")
-    assert factor == 2 or checked.differences or checked.counts["inconclusive"]
+    assert factor == 2 or text is PRODUCT or checked.differences or checked.counts["inconclusive"]
     assert verdict(replay(tmp_path / "goldens", file, checks=checks).result) == verdict(checked)

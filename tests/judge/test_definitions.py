@@ -255,3 +255,8 @@ def test_cubic_weights_may_round_in_half_precision_in_eagers_gradient_of_an_imag
     grid = torch.tensor([[[[-0.902, 1.734]]]], dtype=torch.bfloat16)
     for seed in range(6):
         assert opparity.check(sampled, image, grid, checks=["gradient"], seed=seed).status in SPARED
+
+
+def test_a_likelihood_adds_one_term_for_each_sample():
+    x, labels = torch.randn(4, 30_000).log_softmax(1), torch.arange(4)
+    assert opparity.check(F.nll_loss, x, labels, checks=["forward"]).resolution["float32"] < 1e-4

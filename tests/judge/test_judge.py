@@ -135,7 +135,8 @@ def test_noise_is_inconclusive():
 
 
 def test_drift_of_a_long_constant_sum_is_not_blamed():
-    assert forward(in_order, sum_rows, torch.full((2, 200_000), 0.1)).status == "inconclusive"
+    assert forward(in_order, sum_rows, torch.full((2, 200_000), 0.1)).status == "pass"
+    assert forward(lambda x: in_order(x) * 1.05, sum_rows, torch.full((2, 200_000), 0.1)).status == "fail"
 
 
 def test_overflow_that_depends_on_order_is_not_blamed():

@@ -1,5 +1,6 @@
 """The formulas in PyTorch's manual. A subject that follows one rounds as it does, though eager may use a better one."""
 
+import functools
 import math
 from typing import Any
 
@@ -24,9 +25,18 @@ def mish(x: Tensor) -> Tensor:
 
 
 def scaled_mm(
-    x: Tensor, y: Tensor, scale_x: Tensor, scale_y: Tensor, bias: Tensor | None = None, *_: Any, **__: Any
+    x: Tensor,
+    y: Tensor,
+    scale_x: Tensor,
+    scale_y: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    *_: Any,
+    **__: Any,
 ) -> Tensor:
-    """For a scale of each factor, or of each of its rows or columns. Other shapes raise."""
+    """For a scale of each factor, or of each of its rows or columns. Other calls raise, and run in their own dtype."""
+    if scale_result is not None:
+        raise TypeError("Devices differ in what they make of a scale of the result.")
     product = x @ y * scale_x.reshape(-1, 1) * scale_y.reshape(1, -1)
     return product if bias is None else product + bias
 
@@ -36,9 +46,14 @@ def int8_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
 
 
 def int4_mm(x: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
-    """The packing depends on the CPU, so the kernel itself unpacks the weights, a block of rows at a time."""
     scales, zeros = scales_and_zeros.repeat_interleave(group, 0).unbind(-1)
-    neutral = torch.tensor([1.0, 0.0], dtype=torch.float32).repeat(*scales_and_zeros.shape[:2], 1)
-    rows = torch.eye(x.size(1), dtype=torch.float32).split(256)
-    weights = torch.cat([torch.ops.aten._weight_int4pack_mm_for_cpu(part, packed, group, neutral) for part in rows])
-    return x @ (weights.to(x.dtype) * scales + zeros)
+    return x @ (_unpacked(packed.numpy().tobytes(), x.size(1), group).to(x.dtype) * scales + zeros)
+
+
+@functools.lru_cache(maxsize=8)
+def _unpacked(data: bytes, depth: int, group: int) -> Tensor:
+    """The packing depends on the CPU, so the kernel itself unpacks the weights, by a product with the identity."""
+    packed = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(-1, depth // 2)
+    neutral = torch.tensor([1.0, 0.0], dtype=torch.float32).repeat(depth // group, len(packed), 1)
+    rows = torch.eye(depth, dtype=torch.float32).split(256)
+    return torch.cat([torch.ops.aten._weight_int4pack_mm_for_cpu(part, packed, group, neutral) for part in rows]).char()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from opparity._aten.precision import inexact, wide
+from opparity._aten.precision import inexact, is_float8, wide
 from opparity._cases.case import Case, Tensor, substitute
 from opparity._cases.observation import Observation, as_tensor, identical, outputs_of
 from opparity._checks.assertions import value_mismatch
@@ -57,7 +57,10 @@ def _numpy(trial: Trial) -> Observation:
     assert trial.subject.op is not None
     case, function = _as_function(trial.case), trial.subject.op.numpy
     dtypes = {tensor.dtype for tensor in case.tensors.values() if tensor.inexact}
-    if function is None or case.producer or len(dtypes) > 1 or trial.evidence.extreme_inputs:
+    # The oracle rounds an intermediate in float8, and NumPy would not.
+    if function is None or case.producer or len(dtypes) > 1 or any(map(is_float8, dtypes)):
+        return {}
+    if trial.evidence.extreme_inputs:
         return {}
     values = iter(trial.reference.values[name] for name in case.arguments)
 

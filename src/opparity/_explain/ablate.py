@@ -51,7 +51,7 @@ def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
     if failure.mismatch.excess:
         # A statistic needs many elements with varied values, which says nothing of the fault's own trigger.
         found = [*_dtype_condition(case, clean, failing, False), *structural]
-        return Trigger(found or [Condition("there are enough elements to show the error")])
+        return Trigger(found or [Condition("the error is measured over many elements")])
     values = value_conditions(cache, case)
     found = [*_dtype_condition(case, clean, failing, bool(values)), *values, *structural]
     found += _size_conditions(cache, case)

@@ -95,7 +95,7 @@ class Explainer:
         alike = [f for f in alike if f.severity is not Severity.EDGE and cause.trigger.covers(f.case)]
         fullest = max(alike, key=_worth_diagnosing, default=None)
         if fullest is None or fullest.case.measure or self.budget.late:
-            return fullest and fullest.mismatch.diagnosis
+            return fullest.mismatch.diagnosis if fullest else None
         again = self.evaluate([replace(fullest.case, measure=True)])[0].failure
         return again.mismatch.diagnosis if again and again.mismatch.kind == kind else None
 

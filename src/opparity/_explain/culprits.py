@@ -119,7 +119,8 @@ def _is_whole(failure: Failure) -> bool:
 def _named(call: _Call, whole: bool) -> Culprit:
     tensors = leaves((call.args, call.kwargs), torch.Tensor)
     dtypes = sorted((t.dtype for t in tensors), key=lambda dtype: not (dtype.is_floating_point or dtype.is_complex))
-    held = "nan" if any(t.isnan().any() for t in tensors) else "inf" if any(t.isinf().any() for t in tensors) else ""
+    wider = [tensor.to(wide(tensor.dtype)) for tensor in tensors]
+    held = "nan" if any(t.isnan().any() for t in wider) else "inf" if any(t.isinf().any() for t in wider) else ""
     kernel = kernels.described(call.op, call.args, call.kwargs)
     return Culprit(kernel, next(iter(dtypes), None), held, None if whole else private.op_name(call.op))
 

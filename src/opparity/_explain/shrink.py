@@ -301,7 +301,9 @@ class Shrinker:
         if spec.ndim == 0:
             return ()
         widest = max((t.shape for t in self.best.case.arguments.values()), key=len)
-        if (len(index) == len(widest) and values.isfinite().all()) or self.best.mismatch.shape == widest:
+        if (
+            len(index) == len(widest) and values.to(torch.complex128).isfinite().all()
+        ) or self.best.mismatch.shape == widest:
             tail = ((0,) * spec.ndim + index)[-spec.ndim :]
             return tuple(min(i, n - 1) for i, n in zip(tail, spec.shape, strict=True))
         row = index if spec.shape[: len(index)] == self.best.mismatch.shape != spec.shape else ()
@@ -357,4 +359,4 @@ def _significant(values: torch.Tensor, digits: int) -> torch.Tensor:
     wide = values.double()
     scale = 10 ** (wide.abs().log10().floor() + 1 - digits)
     rounded = (wide / scale).round() * scale
-    return torch.where(rounded.to(values.dtype).isfinite(), rounded, wide)
+    return torch.where(rounded.to(values.dtype).double().isfinite(), rounded, wide)

@@ -113,7 +113,7 @@ class _Diagnosis:
         shape, names = self._own.shape, _axis_names(self._own.ndim, attends)
         far = self._wrong & ~self._errors.usable
         squares = self._own.clamp(-WIDTH, WIDTH).square().masked_fill(far, WIDTH**2)
-        counted, inside, texts = self._errors.usable | far, torch.ones_like(far), []
+        counted, inside, texts = self._errors.usable | far, torch.ones_like(far), list[str]()
         for axis in range(len(shape)):
             others = [other for other in range(len(shape)) if other != axis]
             totals, counts = (_summed(values * inside, others) for values in (squares, counted))

@@ -80,9 +80,8 @@ def judge(
 def _error_of_other_library(opinion: torch.Tensor, evidence: Evidence) -> torch.Tensor:
     """A one-line formula may cancel where PyTorch's does not."""
     size = opinion.abs().nan_to_num(0, 0, 0)
-    operands = max(
-        (v.abs().max().item() for v in evidence.inputs.values() if inexact(v.dtype) and v.numel()), default=0
-    )
+    inputs = map(evidence.input, evidence.inputs)
+    operands = max((v.abs().max().item() for v in inputs if inexact(v.dtype) and v.numel()), default=0)
     return (_OTHER_LIBRARY * (size + size.mean()) + LIBRARY_UNITS * unit(torch.float64) * operands).nan_to_num(0, 0, 0)
 
 
@@ -168,7 +167,9 @@ def _resolution(slot: Slot, c: Comparison, evidence: Evidence) -> float | None:
     if _tests_distribution(slot, c) and (margin := _margin(slot, errors := Errors(c, spread), evidence)):
         scatter = evidence.scatter(slot, tier)
         found.append(scatter and (bias := errors.resolution(scatter)) and bias * margin)
-    return min((each * _SPARE for each in found if each is not None), default=None)
+    # The envelope of a single element is a rough estimate, and that of the median among many is not.
+    spare = _SPARE + c.got.numel() ** -0.5
+    return min((each * spare for each in found if each is not None), default=None)
 
 
 def _spread(slot: Slot, c: Comparison, evidence: Evidence) -> torch.Tensor:

@@ -29,6 +29,8 @@ class Expansion:
 
 
 def expansions(node: Node, arguments: Arguments, evaluate: Evaluate) -> list[Expansion]:
+    if node.semantics.only_formula:
+        return []
     decomposition, formula = private.decomposition(node.op), node.semantics.formula
     if node.written and (pure := private.functional_form(node.op)) not in (None, node.op):
         # In-place and out= forms round as the function does, and few have a decomposition of their own.

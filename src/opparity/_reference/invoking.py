@@ -27,9 +27,10 @@ def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None
         arguments["A"] = arguments["A"].mT.contiguous().mT
     names = list(arguments)
     keywords = {name: arguments[name] for name in names[node.positional :]}
-    if function is None and node.semantics.only_formula and next(iter(arguments.values())).dtype == torch.float64:
-        function = node.semantics.formula
-    returned = (function or node.op)(*(arguments[name] for name in names[: node.positional]), **keywords)
+    positional = [arguments[name] for name in names[: node.positional]]
+    if node.semantics.only_formula and node.semantics.formula and positional[0].dtype == torch.float64:
+        return [node.semantics.formula(*positional, **keywords)]
+    returned = (function or node.op)(*positional, **keywords)
     results = result_tensors([arguments[name] for name in node.written], returned)
     return results[: len(node.results)]
 

@@ -170,7 +170,9 @@ def _followed(rule: str, slot: Slot, exact: torch.Tensor, choice: Choice) -> Exc
     moved = (
         torch.stack([differs(run, exact) for run in runs]).any(0) if runs else torch.ones(exact.shape, dtype=torch.bool)
     )
-    if not (choice.bounded and runs and inexact(exact.dtype)):
+    # Each sum may overflow or not on its own, and a gradient mixes them in more ways than the variants do.
+    mixed = rule == "overflow-order" and slot.kind in ("gradient", "second")
+    if mixed or not (choice.bounded and runs and inexact(exact.dtype)):
         return Excuse.anything(rule, moved)
     if rule != "ties":
         return Excuse.up_to(rule, exact, runs)

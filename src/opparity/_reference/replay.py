@@ -265,7 +265,8 @@ class Replay:
             if meaning.resampling:
                 # A coordinate is off by its own rounding, which grows with the length of the axis.
                 length = max(max(r.shape[2:], default=1) for r in (ref, *leaves(node.arguments, Ref)))
-                shift = 2 * unit(accumulator(dtype)) * length
+                in_half = "grid" in node.arguments and not node.expansions
+                shift = 2 * (self._inner_unit(node) if in_half else unit(accumulator(dtype))) * length
                 values = self._noise.absolute(values, shift * rms(values, tuple(range(2, values.ndim))))
             return self._noise.absolute(values, _HALF_SUBNORMAL * (values != 0)) if dtype == torch.float16 else values
 

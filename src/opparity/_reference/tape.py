@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from opparity import _torch_private as private
 from opparity._aten import semantics
-from opparity._aten.precision import inexact, unit
+from opparity._aten.precision import inexact, is_float8, unit
 from opparity._aten.table import Semantics
 from opparity._cases.case import leaves, substitute
 
@@ -272,7 +272,9 @@ def _operand_dtype(op: Any, arguments: dict[str, Any], results: list[torch.Tenso
     # A parameter that is declared a float is a setting. An operand is a tensor or a scalar of any type.
     others = {parameter.name for parameter in private.parameters(op) if parameter.is_out or "float" in parameter.type}
     operands = leaves([value for name, value in arguments.items() if name not in others], (torch.Tensor, float))
-    return torch.result_type(*operands[:2]) if len(operands) > 1 else None
+    if len(operands) < 2 or any(is_float8(getattr(operand, "dtype", torch.float32)) for operand in operands):
+        return None
+    return torch.result_type(*operands[:2])
 
 
 def _redefines_gradient(node: Node) -> bool:

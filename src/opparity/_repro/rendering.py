@@ -138,7 +138,7 @@ def _values(material: InputBuffers, name: str, sidecar: Sidecar) -> str:
         repeated = f"{tensor_literal(period, sidecar)}.repeat({spec.numel // len(period) + 1})"
         return f"{repeated}[:{spec.numel}].view({spec.shape})"
     if spec.numel > 256 and isinstance(spec.values, Drawn) and spec.dtype.is_floating_point:
-        precision = torch.promote_types(spec.dtype, torch.float32)
+        precision = torch.promote_types(spec.dtype, torch.float32) if spec.dtype.itemsize > 1 else torch.float32
         normal = torch.randn(spec.shape, generator=torch.Generator().manual_seed(spec.values.seed), dtype=precision)
         if torch.equal(normal.to(spec.dtype), values):
             seeded = f"torch.Generator().manual_seed({spec.values.seed})"

@@ -1,5 +1,6 @@
 """Products in float8, int8 and int4, and the steps into and out of those formats."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ def _scaled_mm(d: Draw) -> Arguments:
     out = torch.bfloat16 if by_row else d.pick(torch.bfloat16, torch.float32, torch.float16)
     scales = (d.tensor(shape if by_row else (), _SCALE, torch.float32) for shape in ((rows, 1), (1, columns)))
     # CUDA wants the second factor by columns, and at most one of the two in e5m2.
-    second = d.tensor((depth, columns), _DENSE, torch.float8_e4m3fn).laid_out("transposed")
+    second = d.tensor((depth, columns), _DENSE, torch.float8_e4m3fn)
+    second = replace(second, layout="given", given=second.laid_out("transposed").geometry)
     bias = d.tensor((columns,), _DENSE, out) if out != torch.float32 and d.chance(0.3) else OMIT
     return call(d.tensor((rows, depth), _DENSE), second, *scales, bias=bias, out_dtype=out)
 

@@ -175,12 +175,16 @@ def _logsumexp_call(d: Draw) -> Arguments:
     return call(d.tensor(shape), dim, keepdim=d.maybe(True, False))
 
 
+def _wider(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32, torch.float64
+
+
 def _norm_call(d: Draw, keyword: str) -> Arguments:
     order: Any = d.pick(*_ORDERS) if d.chance(0.7) else OMIT
     has_identity = order is OMIT or 0 <= order < math.inf
     shape, where = _reduced(d, "many", has_identity)
     # A norm refuses a dtype that is narrower than its input's.
-    dtype = d.maybe(*(torch.promote_types(d.dtype, wider) for wider in (torch.float32, torch.float64)))
+    dtype = d.maybe(*(wider.to_complex() if d.dtype.is_complex else wider for wider in _wider(d.dtype)))
     return call(d.tensor(shape), **{keyword: order}, **where, dtype=dtype)
 
 
