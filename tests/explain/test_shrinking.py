@@ -168,3 +168,16 @@ def test_a_gross_error_on_huge_values_is_not_put_down_to_overflow():
 )
 def test_only_an_error_of_the_size_of_its_rounding_is_put_down_to_float32(subject, remarked):
     assert ("float32" in finding_of(subject, torch.sin, randn(8).double()).message) is remarked
+
+
+def test_keys_and_values_of_attention_are_never_cut_to_different_lengths(unconfirmed):
+    lengths = []
+
+    def subject(q, k, v):
+        lengths.append((k.size(2), v.size(2)))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v) * (1 + (k.size(2) > 4))
+
+    reference = torch.nn.functional.scaled_dot_product_attention
+    result = opparity.check(subject, *torch.randn(3, 1, 2, 16, 8), reference=reference, checks=["forward"])
+    assert result.status == "fail" and (5, 5) in lengths
+    assert all(keys == values for keys, values in lengths)

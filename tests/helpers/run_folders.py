@@ -45,7 +45,7 @@ def finding(op, trigger="only when: x has a zero", severity="wrong", symptom="ou
         repro_confirmed=True,
         call=f"{op}(x) with x: float32[10]",
         cases=10,
-        _evidence=FailureDetails(symptom, Sample(10, 2, None, POINTS), f"{op}(x)"),
+        _evidence=FailureDetails(symptom, Sample(10, 2, None, POINTS, (POINTS[:2],)), f"{op}(x)"),
     )
     return replace(made, **fields)
 

@@ -121,6 +121,13 @@ def test_shrinking_keeps_the_diagnosis_of_the_whole_call():
     assert "[64, 512]" not in finding.call
 
 
+def test_the_plot_shows_which_bands_of_an_axis_are_wrong(unshrunk):
+    (finding,) = check(times(1.5, torch.mm, (..., slice(48, None))), torch.mm, A, B).findings
+    rows, columns = finding._evidence.sample.axes
+    assert all(band.wrong for band in rows)
+    assert [band.position for band in columns if band.wrong] == list(range(48, 64, 2))
+
+
 def test_a_gradient_is_diagnosed_too(unshrunk):
     def steeper(x):
         return x.tanh().detach() + (x.float().tanh() - x.float().tanh().detach()).mul(1.02).to(x.dtype)

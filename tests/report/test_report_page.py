@@ -110,6 +110,15 @@ def test_from_a_cell_to_a_copied_repro_by_keyboard(show, small):
     assert page.evaluate("navigator.clipboard.readText()") == script_of(ABS)
 
 
+def test_the_error_is_plotted_along_an_axis_beside_its_diagnosis(show, tmp_path):
+    named = replace(ABS, diagnosis="only the last 5 elements")
+    page = show(open_details([write_run(tmp_path / "run", failing(named))]))
+    expect(page.locator(".finding")).to_contain_text(named.diagnosis)
+    page.select_option(".finding .order", label="axis 0")
+    expect(page.locator(".finding .plot")).to_contain_text("index on axis 0")
+    expect(page.locator(".finding .cross")).to_have_count(1)
+
+
 def test_markup_stays_text(show, tmp_path):
     run, model = open_details([hostile_run(tmp_path / "run")]), open_details([MODEL_SAMPLE])
     path = tuple(replace(stop, op=HOSTILE, module=HOSTILE, source=HOSTILE, remark=HOSTILE) for stop in model.path)

@@ -162,6 +162,8 @@ class Case:
     """The generator's decisions. Replaying smaller ones gives a simpler call that is still valid."""
     given: bool = field(default=False, compare=False, repr=False)
     """This is the very call that the user gave, which must be judged for the run to pass."""
+    untied: bool = field(default=False, compare=False, repr=False)
+    """Triage has resized one axis apart from others of its length, so the shapes may no longer fit together."""
 
     @cached_property
     def arguments(self) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opparity._aten.precision import is_float8, wide
 from opparity._cases.buffers import InputBuffers
@@ -70,6 +71,10 @@ class LiveReference:
         self._own_case = _with_reference_state(subject, case)
         self._own_material = self.material if self._own_case is case else InputBuffers.of(self._own_case)
         self.cotangents = Cotangents(case)
+        if case.untied:
+            # Fused attention does not compare the lengths of its keys and values, and overruns its buffers.
+            with sdpa_kernel(SDPBackend.MATH):
+                self.run(case.seed)
         self.eager = self.run(case.seed)
 
     @property

@@ -112,7 +112,7 @@ def _lengthened(case: Case) -> Iterator[tuple[str, Case]]:
     for name, tensor in case.arguments.items():
         for axis in (axis for axis, length in enumerate(tensor.shape) if length == 1 and tensor.storage is None):
             doubled = with_values(tensor, torch.cat([values_of(tensor)] * 2, axis))
-            yield f"{name}.shape[{axis}] is 1", case.with_tensor(name, doubled)
+            yield f"{name}.shape[{axis}] is 1", replace(case.with_tensor(name, doubled), untied=True)
 
 
 def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:

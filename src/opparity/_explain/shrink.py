@@ -254,7 +254,7 @@ class Shrinker:
 
         return propose
 
-    def _resizing(self, axes: Sequence[tuple[str, int]], integers: bool, length: int) -> Proposal:
+    def _resizing(self, axes: Sequence[tuple[str, int]], together: bool, length: int) -> Proposal:
         def propose(case: Case) -> Sequence[Case]:
             old = case.tensors[axes[0][0]].shape[axes[0][1]]
 
@@ -262,8 +262,8 @@ class Shrinker:
                 shape = tuple(length if (name, axis) in axes else n for axis, n in enumerate(tensor.shape))
                 return tensor if shape == tensor.shape else _reshaped(tensor, shape)
 
-            fresh = case.map(resize)
-            variants = [fresh, edits.with_integers(fresh, old, length)] if integers else [fresh]
+            fresh = replace(case.map(resize), untied=case.untied or not together)
+            variants = [fresh, edits.with_integers(fresh, old, length)] if together else [fresh]
             return [candidate for variant in variants for candidate in self._carry(case, variant)]
 
         return propose
