@@ -112,7 +112,7 @@ def test_from_a_cell_to_a_copied_repro_by_keyboard(show, small):
 
 def test_the_error_is_plotted_along_an_axis_beside_its_diagnosis(show, tmp_path):
     named = replace(ABS, diagnosis="only the last 5 elements")
-    page = show(open_details([write_run(tmp_path / "run", failing(named))]))
+    page = show(open_details([write_run(tmp_path / "run", {"abs": failing(named)})]))
     expect(page.locator(".finding")).to_contain_text(named.diagnosis)
     page.select_option(".finding .order", label="axis 0")
     expect(page.locator(".finding .plot")).to_contain_text("index on axis 0")
