@@ -31,6 +31,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/opparity ops --json | $(BIN)/python tests/helpers/operator_table.py docs/operators.md
 	$(BIN)/python tests/helpers/cost_table.py docs/costs.md
+	$(BIN)/python tests/helpers/rule_table.py docs/judge.md
 
 # One at a time, or larger: make bench BENCH="inductor --operators 12"
 bench: $(VENV)/.dev

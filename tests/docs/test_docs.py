@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+import rule_table
 from paths import ROOT
 
 from opparity._repro import confirm
@@ -51,6 +52,11 @@ def test_a_missing_file_or_heading_is_a_broken_link(tmp_path):
         "[b](page.md#twice-1) [c](https://example.org) [d](#comment) [e](page.md#twice-2) [f](gone.py)\n"
     )
     assert list(broken_links(page)) == ["#comment", "page.md#twice-2", "gone.py"]
+
+
+def test_the_table_of_rules_is_current():
+    page = (ROOT / "docs" / "judge.md").read_text(encoding="utf-8")
+    assert "| `ties` |" in page and page == rule_table.rewritten(page), "make docs"
 
 
 def test_the_readme_example_finds_what_the_readme_says(capsys, unconfirmed):
