@@ -13,14 +13,16 @@ from opparity._catalog import lookup
 from opparity._checks import flags
 from opparity._checks import subject as subjects
 from opparity._checks.subject import Subject
+from opparity._core import progress
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._core.settings import Keywords, Settings, settings_from
 from opparity._locate.harvesting import Collector, Workload
 from opparity._locate.locating import Model
+from opparity._pipeline import limits
 from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
-from opparity._pipeline.suites import Live
+from opparity._pipeline.suites import Live, Suite
 
 Function = Callable[..., Any]
 
@@ -44,6 +46,7 @@ class Checker:
         random state come back untouched.
         """
         chosen = self._settings(settings, device_of(subject, inputs, kwargs), checks=checks)
+        limits.refuse_large("the subject", (inputs, kwargs, subjects.state_of(subject)))
         live = subjects.for_inputs(subject, inputs, {} if kwargs is None else kwargs, reference, chosen.seed)
         return self._run(live, chosen)
 
@@ -89,8 +92,7 @@ class Checker:
         return settings_from({**keywords, "device": device if given is None else given}, **own)
 
     def _run(self, subject: Subject, settings: Settings) -> Result:
-        with undisturbed(settings.device):
-            return Pipeline(settings).run([Live(Source(live=subject), named=True)])
+        return _run(Live(Source(live=subject), named=True), settings)
 
     def _conclude(self, result: Result) -> Result:
         __tracebackhide__ = True
@@ -115,9 +117,9 @@ def locate(
     Each operator is also judged on its own, fed the reference's inputs. `backward` covers the backward pass.
     """
     chosen = _checker._settings(settings, device_of(model, inputs, kwargs))
+    limits.refuse_large("the model", (inputs, kwargs, subjects.state_of(model)))
     subject = subjects.for_inputs(model, inputs, {} if kwargs is None else kwargs, None, chosen.seed)
-    with undisturbed(chosen.device):
-        return Pipeline(chosen).run([Model(Source(live=subject), bool(backward))])
+    return _run(Model(Source(live=subject), bool(backward)), chosen)
 
 
 class Harvest:
@@ -133,9 +135,7 @@ class Harvest:
         """Check each call on the target, with its shapes, strides and dtypes."""
         if self._collector.active:
             raise UsageError("The calls are still being collected. Check them after the `with` block.")
-        chosen = settings_from(settings)
-        with undisturbed(chosen.device):
-            return Pipeline(chosen).run([Workload(self._collector.calls)])
+        return _run(Workload(self._collector.calls), settings_from(settings))
 
 
 @contextlib.contextmanager
@@ -149,6 +149,11 @@ def harvest() -> Iterator[Harvest]:
 def device_of(subject: Function, inputs: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
     tensors = [*tensors_in((inputs, kwargs)), *subjects.state_of(subject).values()]
     return next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
+
+
+def _run(suite: Suite, settings: Settings) -> Result:
+    with undisturbed(settings.device), progress.after_a_while() as bar:
+        return Pipeline(settings, emit=bar).run([suite])
 
 
 @contextlib.contextmanager

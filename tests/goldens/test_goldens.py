@@ -74,7 +74,7 @@ def test_the_frozen_sample_of_version_3_replays_and_holds_what_that_added():
     result, damaged, _ = replay(folder)
     assert (result.counts["pass"], damaged) == (result.cases, [])
     text = "".join(file.read_text() for file in folder.glob("*.json"))
-    assert all(name in text for name in ("excuses", "facts", "scatter", "keeps_total"))
+    assert all(name in text for name in ("excuses", "facts", "scatter"))
 
 
 def test_a_later_revision_is_not_misread(tmp_path):

@@ -271,16 +271,16 @@ def test_a_worn_worker_is_replaced(tmp_path, monkeypatch, limit):
 def test_oversized_inputs_are_refused_before_they_are_copied(tmp_path):
     file = tmp_path / "vast.py"
     file.write_text("import torch\nfn = torch.neg\ndef make_inputs():\n    return torch.ones(1).expand(2**40)\n")
-    with pytest.raises(UsageError, match=r"vast.py hold 4,096 GiB, and the limit for one case is 1 GiB"):
+    with pytest.raises(UsageError, match=r"vast.py hold 4,096 GiB. A check needs .* or pass --huge"):
         run(Invocation((str(file),)))
 
 
 def test_an_oversized_generated_case_is_not_run(unconfirmed, monkeypatch):
-
-    monkeypatch.setattr("opparity._pipeline.limits.MOST_BYTES", 200)
+    monkeypatch.setattr("opparity._pipeline.limits._ALWAYS_FITS", 0)
+    monkeypatch.setattr("opparity._pipeline.limits.free_memory", lambda: 1200)
     result = check_op("neg", checks=["forward"], dtypes=["float32"], cases=24)
     assert result.counts["pass"] and result.counts["inconclusive"]
-    assert any("which needs --huge" in note for note in result.notes)
+    assert any("too large for the free memory" in note for note in result.notes)
 
 
 def test_the_repro_of_a_crash_with_out_passes_out(tmp_path):

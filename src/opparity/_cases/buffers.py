@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from opparity._cases.case import Case, Tensor
-from opparity._cases.values import values_of
+from opparity._cases.values import peek
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class InputBuffers:
 
     def __init__(self, specs: dict[str, Tensor], negated: str | None = None) -> None:
         self.specs = specs
-        self.values = {name: values_of(spec) for name, spec in specs.items()}
+        self.values = {name: peek(spec) for name, spec in specs.items()}
         """The elements as they are stored."""
         if negated:
             self.values[negated] = self.values[negated].neg()

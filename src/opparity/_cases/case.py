@@ -12,6 +12,8 @@ from opparity._cases import layouts
 
 HUGE = 2**31
 """Tensors with more elements are generated only on request, and get a weaker judge."""
+LARGE = 2**20
+"""A call whose arguments have more elements is shrunk in size before anything else, and is run only a few times."""
 
 Form = Literal["function", "method", "inplace", "out"]
 Producer = Literal["neg", "clone"]
@@ -192,6 +194,14 @@ class Case:
         """Whether opparity chose a layout other than contiguous."""
         chosen = (tensor.layout for tensor in self.tensors.values() if tensor.given is None)
         return any(layout != "contiguous" for layout in (*chosen, self.out_layout))
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.numel for tensor in self.arguments.values())
+
+    @property
+    def large(self) -> bool:
+        return self.elements > LARGE
 
     @property
     def huge(self) -> bool:

@@ -1,6 +1,7 @@
 """From a tensor's description to its elements, and back."""
 
 import math
+import warnings
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,7 @@ from opparity._cases.structures import STRUCTURES, without_repeats
 
 _PERIOD = 251
 """A prime, so that an index that wraps at a power of two lands on another value."""
+_FEW = 2**16
 _LEAVE_SOFT_BOUNDS = recipes.NON_FINITE | {"ties", "zeros", "near_one", "limits"}
 
 
@@ -34,6 +36,23 @@ def values_of(tensor: Tensor) -> torch.Tensor:
     return values.contiguous()
 
 
+def peek(tensor: Tensor) -> torch.Tensor:
+    """`values_of` for a caller that will not write to them. A large tensor's are not copied."""
+    if tensor.numel < _FEW or not isinstance(tensor.values, bytes) or 0 in tensor.geometry.strides:
+        return values_of(tensor)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.frombuffer(tensor.values, dtype=tensor.dtype).view(tensor.shape)
+
+
+def representative(values: torch.Tensor) -> torch.Tensor:
+    """All the elements, or of very many an even sample with the smallest and the largest."""
+    if values.numel() <= case.LARGE:
+        return values
+    flat = values.reshape(-1)
+    ends = torch.stack(flat.aminmax()) if flat.is_floating_point() and flat.itemsize > 1 else flat[-1:]
+    return torch.cat([flat[:: len(flat) // _FEW | 1], ends])
+
+
 def period_of(tensor: Tensor) -> torch.Tensor:
     """The elements that a huge tensor repeats."""
     return values_of(replace(tensor, shape=(_PERIOD,)))
@@ -41,8 +60,9 @@ def period_of(tensor: Tensor) -> torch.Tensor:
 
 def with_values(tensor: Tensor, values: torch.Tensor) -> Tensor:
     """The description with these exact elements, in their shape and dtype."""
-    flat = torch.empty(values.numel(), dtype=values.dtype, device="cpu")
-    flat.view(values.shape).copy_(values.detach().cpu())
+    flat = values.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,):
+        flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
     exact = replace(
         tensor, shape=tuple(values.shape), dtype=values.dtype, values=flat.view(torch.uint8).numpy().tobytes()
     )
@@ -51,6 +71,8 @@ def with_values(tensor: Tensor, values: torch.Tensor) -> Tensor:
 
 def allows(domain: Domain, values: torch.Tensor) -> bool:
     """Whether a generator could have promised these values to the operator."""
+    if domain == Domain():
+        return True
     numbers = values.abs() if values.is_complex() else values.double()
     inside = (numbers >= domain.low) & (numbers <= domain.high)
     for value in domain.also:
@@ -123,7 +145,7 @@ def _integral(recipe: str, dice: Dice, dtype: torch.dtype, domain: Domain) -> to
 
 def extreme(values: torch.Tensor) -> bool:
     """Whether any element is non-finite, or far larger or smaller than what models usually hold."""
-    return bool(extreme_elements(values.view(-1)[:_PERIOD] if values.numel() > case.HUGE else values).any())
+    return bool(extreme_elements(representative(values)).any())
 
 
 def extreme_elements(values: torch.Tensor) -> torch.Tensor:

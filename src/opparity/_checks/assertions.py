@@ -15,7 +15,7 @@ from opparity._checks.sampling import sample_of
 from opparity._core.measurements import Sample
 from opparity._core.vocabulary import Check
 from opparity._judge import tiles
-from opparity._judge.comparison import CLIP, Deviation, Statistic
+from opparity._judge.comparison import CLIP, Deviation, Statistic, Window
 from opparity._judge.diagnosis import by_factor, direction
 
 _SINGLE = torch.finfo(torch.float32)
@@ -40,6 +40,10 @@ def source(slot: Slot) -> str:
 
 def value_mismatch(check: Check, slot: Slot, deviation: Deviation, basis: str = "") -> Mismatch:
     """`basis` names where the expected value comes from, when that is not the oracle."""
+    if deviation.window and not deviation.statistic:
+        # The rest of the value was not looked at, so only the one element is counted and plotted.
+        index, shape = deviation.window.place(deviation.index), deviation.window.shape
+        deviation = replace(deviation, index=index, shape=shape, count=1, elements=())
     d = deviation
     position = f"[{', '.join(map(str, d.index))}]" if d.index else ""
     digits = _digits(d)
@@ -86,6 +90,7 @@ def _of_many(mismatch: Mismatch, slot: Slot, d: Deviation, statistic: Statistic)
     kind, region, value, limit, _ = statistic
     got, expected, units = (each[region].flatten() for each in (*d.elements[:2], statistic.units))
     subscript, count = tiles.shown(region, d.shape), int(units.isfinite().sum())
+    picked = _picking(d.window) if d.window else ""
     step = max(len(got) // _ENOUGH_ELEMENTS, 1) | 1
     if abs(_measured(kind, got[::step], expected[::step], units[::step])) < (abs(value) + limit) / 2:
         step = 1
@@ -93,7 +98,7 @@ def _of_many(mismatch: Mismatch, slot: Slot, d: Deviation, statistic: Statistic)
     vectors = {key: values[::step].float().numpy().tobytes() for key, values in whole.items()}
     name = {"scale": "relative_bias", "size": "rms_error"}.get(kind, "mean_error")
     proof = (
-        f"got = torch.as_tensor({source(slot)}).detach().cpu().double(){subscript}.flatten()"
+        f"got = torch.as_tensor({source(slot)}).detach().cpu(){picked}.double(){subscript}.flatten()"
         + (f"[::{step}]" if step > 1 else ""),
         f"# `unit` is each element's {'rounding error' if kind in (*_FORMULAS, 'offset') else 'last place'}.",
         f"errors = ((got - expected) / unit).nan_to_num(0).clamp(-{CLIP}, {CLIP})",
@@ -101,6 +106,9 @@ def _of_many(mismatch: Mismatch, slot: Slot, d: Deviation, statistic: Statistic)
         f'assert abs({name}) <= {limit:.3g}, f"{name} is {{{name}:.3g}}, and rounding explains {limit:.3g}"',
     )
     place = f"{slot} at {subscript}" if subscript and slot.kind != "output" else f"{slot}{subscript}"
+    if d.window:
+        place = f"a sample of {slot}" + (f", at {subscript} of the sample" if subscript else "")
+        mismatch = replace(mismatch, index=d.window.place(d.index), shape=d.window.shape, sample=None)
     return replace(
         mismatch,
         message=f"{place}: over {count} elements, {_in_words(statistic, got, expected, units)}",
@@ -108,6 +116,12 @@ def _of_many(mismatch: Mismatch, slot: Slot, d: Deviation, statistic: Statistic)
         excess=abs(value) / limit,
         numbers=tuple(Numbers(key, base64.b64encode(data).decode()) for key, data in vectors.items()),
     )
+
+
+def _picking(window: Window) -> str:
+    """The calls that take a window from the whole value."""
+    picks = (f".index_select({axis}, torch.tensor({indices.tolist()}))" for axis, indices in window.indices.items())
+    return (".flatten()" if window.flat else "") + "".join(picks)
 
 
 def _measured(kind: str, got: torch.Tensor, expected: torch.Tensor, unit: torch.Tensor, clip: float = CLIP) -> float:

@@ -14,7 +14,7 @@ from opparity._checks.outcome import Mismatch
 from opparity._checks.reference import CallConvention, LiveReference
 from opparity._checks.runs import BackwardError
 from opparity._checks.subject import Subject
-from opparity._core.errors import summary
+from opparity._core.errors import out_of_memory, summary
 from opparity._core.vocabulary import Check, Status
 from opparity._targets.base import Unsupported
 
@@ -52,6 +52,8 @@ def declined(error: BaseException) -> str | None:
 
 def doubt_about(error: BaseException, inputs: Mapping[str, torch.Tensor]) -> str | None:
     """Why the subject may raise this on these inputs although the reference does not."""
+    if out_of_memory(error):
+        return "the subject ran out of memory"
     from_a_solver = isinstance(cause_of(error), torch.linalg.LinAlgError)
     if from_a_solver and not all(values.isfinite().all() for values in inputs.values()):
         return "PyTorch's manual lets linear algebra raise on non-finite input"

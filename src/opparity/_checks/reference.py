@@ -1,7 +1,7 @@
 """Running the reference: finding a form of the case that it accepts, and a way to call it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -65,12 +65,14 @@ def stage(
 class LiveReference:
     """The reference's run of one case in working precision, and the means to run it again."""
 
-    def __init__(self, subject: Subject, case: Case, convention: CallConvention) -> None:
+    def __init__(
+        self, subject: Subject, case: Case, convention: CallConvention, cotangents: Mapping[Slot, Tensor] | None = None
+    ) -> None:
         self.case, self.convention, self._subject = case, convention, subject
         self.material = InputBuffers.of(case)
         self._own_case = _with_reference_state(subject, case)
         self._own_material = self.material if self._own_case is case else InputBuffers.of(self._own_case)
-        self.cotangents = Cotangents(case)
+        self.cotangents = Cotangents(case, cotangents)
         if case.untied:
             # Fused attention does not compare the lengths of its keys and values, and overruns its buffers.
             with sdpa_kernel(SDPBackend.MATH):

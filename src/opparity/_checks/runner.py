@@ -27,7 +27,7 @@ from opparity._checks.runs import Run
 from opparity._checks.severity import Retry
 from opparity._checks.subject import Subject
 from opparity._checks.trial import Reference, Trial, live_evidence
-from opparity._core.errors import summary
+from opparity._core.errors import out_of_memory, summary
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
 from opparity._judge.evidence import Evidence
@@ -166,6 +166,8 @@ class Runner:
             reference = self._references.run(subject, case, self._settings.device)
         except Rejected as rejected:
             error = rejected.__cause__ or rejected
+            if out_of_memory(error) and case.invalid is None:
+                return Outcome(Status.INCONCLUSIVE, digest(case), reason="the reference ran out of memory")
             if case.invalid is None or not errors.is_refusal(case, error):
                 return Outcome(None, reason=f"the reference raises {summary(error)}")
             return Refusal(case, error)
@@ -382,6 +384,8 @@ def _or_error(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except Exception as error:
+        if out_of_memory(error):
+            return Outcome(Status.INCONCLUSIVE, reason="opparity ran out of memory while judging it")
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "opparity" in frame.filename]
         where = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
         return Outcome(Status.ERROR, reason=f"opparity failed{where}: {summary(error)}")

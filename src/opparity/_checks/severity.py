@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from opparity import _torch_private as private
 from opparity._cases.case import Case, leaves
 from opparity._cases.observation import Experiment
-from opparity._cases.values import extreme, extreme_elements, made_ordinary, values_of
+from opparity._cases.values import extreme, extreme_elements, made_ordinary, peek
 from opparity._checks.outcome import DROPS_NAN, Mismatch
 from opparity._core.vocabulary import Severity
 
@@ -28,7 +28,7 @@ def severity_of(mismatch: Mismatch, case: Case, retry: Retry | None, reference: 
         return Severity.IMPRECISE
     if case.invalid is not None:
         return Severity.EDGE
-    unusual = {name: values for name, spec in case.arguments.items() if extreme(values := values_of(spec))}
+    unusual = {name: values for name, spec in case.arguments.items() if extreme(values := peek(spec))}
     if case.huge or not unusual:
         return Severity.EDGE if unusual else Severity.WRONG
     # Where the reference itself gives NaN, the low values did not work as a mask.

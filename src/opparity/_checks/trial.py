@@ -12,8 +12,9 @@ from opparity._aten.precision import AllowedPrecision, inexact, step_unit
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, identical
-from opparity._checks import finite_differences
+from opparity._checks import finite_differences, windows
 from opparity._checks.assertions import value_mismatch
+from opparity._checks.cuts import Cut
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reference import CallConvention, LiveReference
 from opparity._checks.runs import Cotangents, Run
@@ -110,7 +111,24 @@ class Trial:
         if eager is not None and not (measure and slot.kind == "output") and identical(value, eager):
             # How most cases end, without the cost of any evidence.
             return Verdict(judged=value.numel())
+        if eager is not None and opinion is None and (verdict := self._through_windows(slot, value, eager, measure)):
+            return verdict
         return judge(slot, value, eager, self.evidence, self.settings, measure, opinion)
+
+    def _through_windows(self, slot: Slot, value: torch.Tensor, eager: torch.Tensor, measure: bool) -> Verdict | None:
+        """For a large value whose parts the reference can work out apart."""
+        reference, settings = self.reference, self.settings
+        large = value.numel() > windows.FEWEST_ELEMENTS or (self.case.large and value.numel() > 1)
+        plain = value.shape == eager.shape and not (value.is_complex() or self.random or self.case.form == "out")
+        if not (large and plain and isinstance(reference, LiveReference) and settings.rtol is settings.atol is None):
+            return None
+        if not (cut := Cut(self.subject, reference, slot, eager)):
+            return None
+
+        def evidence_of(part: LiveReference) -> Evidence:
+            return evidence_from(self.subject, part, self.grants, self.got, on_trial=False)
+
+        return windows.Windows(slot, value, eager, cut, evidence_of, settings).verdict(measure)
 
     def compare(self, check: Check, values: Observation) -> Mismatch | None:
         """Judge the subject's values, whose shapes and dtypes are right, and record the verdict under `check`."""

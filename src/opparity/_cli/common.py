@@ -49,7 +49,7 @@ def _common(
     ] = None,
     device: Annotated[str | None, Option(metavar="D", help="The subject's device. References run on the CPU.")] = None,
     seed: Annotated[int | None, Option(metavar="S", help="The same seed gives the same cases and findings.")] = None,
-    precision: Annotated[str | None, Option(metavar="P", help="Allow computing in tf32, float16 or bfloat16.")] = None,
+    precision: Annotated[str | None, Option(metavar="P", help="Allow tf32, float16, bfloat16 or a float8.")] = None,
     rtol: Annotated[float | None, Option(metavar="R", help="Replace the envelope with a relative tolerance.")] = None,
     atol: Annotated[float | None, Option(metavar="A", help="Replace the envelope with an absolute tolerance.")] = None,
     fail_on: Annotated[

@@ -40,3 +40,12 @@ def summary(error: BaseException, limit: int = 240) -> str:
     """The type and first line of an exception."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[0][:limit]}" if lines else type(error).__name__
+
+
+def out_of_memory(error: BaseException | None) -> bool:
+    """Whether the host or a device had no memory left, in this exception or in one that caused it."""
+    if error is None:
+        return False
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    said = any(words in str(error) for words in ("can't allocate memory", "std::bad_alloc", "out of memory"))
+    return named or said or out_of_memory(error.__cause__)

@@ -38,5 +38,14 @@ class Finished:
     """Earlier findings, whose causes it has run into as well."""
 
 
-Event = Planned | Judged | Explaining | Finished
+@dataclass(frozen=True)
+class Unexplained:
+    """The run was interrupted while a subject had failures that were not findings yet."""
+
+    name: str
+    cases: int
+    worst: str
+
+
+Event = Planned | Judged | Explaining | Finished | Unexplained
 Subscriber = Callable[[Event], None]

@@ -30,6 +30,8 @@ class Keywords(TypedDict, total=False):
     atol: float | None
     fail_on: str
     engines: bool
+    shrink: bool
+    time_limit: float | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Settings:
     huge: bool = False
     """Whether to add a case past 2^31 elements."""
     shrink: bool = True
+    time_limit: float | None = None
+    """In seconds, for a function's run. The command's `--time` is a budget to spend instead."""
     known: tuple[KnownFailure, ...] = ()
     """Those for this target and device, at the versions that are installed."""
     fail_on_stale: bool = False
@@ -71,7 +75,7 @@ def settings_from(
     for name in keywords:
         if name not in Keywords.__annotations__:
             raise TypeError(str(unknown("setting", name, Keywords.__annotations__)))
-    given = {**keywords, "checks": checks, "dtypes": dtypes, "cases": cases, "huge": huge, "shrink": shrink}
+    given = {"shrink": shrink, **keywords, "checks": checks, "dtypes": dtypes, "cases": cases, "huge": huge}
     return Settings(**{name: READERS[name](name, value) for name, value in given.items() if value is not None})
 
 
@@ -118,6 +122,14 @@ def _tolerance(key: str, value: Any) -> float:
     return float(value)
 
 
+def _duration(key: str, value: Any) -> float:
+    if isinstance(value, str):
+        return seconds(value, key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e308:
+        raise wrong(key, "a positive number of seconds", value)
+    return float(value)
+
+
 def _mapping(key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise wrong(key, "a mapping", value)
@@ -136,5 +148,6 @@ READERS: dict[str, Reader] = {
     "checks": lambda key, value: frozenset(several(lambda _, check: member(Check, check, "check"))(key, value)),
     "dtypes": several(lambda key, value: str(value)),
     "cases": whole(1),
+    "time_limit": _duration,
     **dict.fromkeys(("engines", "huge", "shrink"), lambda key, value: bool(value)),
 }

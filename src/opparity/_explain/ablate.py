@@ -229,7 +229,7 @@ def _smaller(case: Case, passing: Sequence[Case]) -> list[Case]:
     def plain(one: Case) -> list[object]:
         return [(name, tensor.dtype, tensor.layout) for name, tensor in one.tensors.items()]
 
-    return [other for other in passing if _elements(other) < _elements(case) and plain(other) == plain(case)]
+    return [other for other in passing if other.elements < case.elements and plain(other) == plain(case)]
 
 
 def _axis_texts(case: Case, smaller: Sequence[Case], last: bool = False) -> list[str]:
@@ -260,10 +260,6 @@ def _reshaped(case: Case, old: tuple[int, ...], new: tuple[int, ...]) -> Case:
     return case.map(
         lambda _, tensor: with_values(tensor, values_of(tensor).view(new)) if tensor.shape == old else tensor
     )
-
-
-def _elements(case: Case) -> int:
-    return sum(tensor.numel for tensor in case.arguments.values())
 
 
 def _largest(case: Case) -> int:

@@ -20,6 +20,7 @@ _ENOUGH_TO_DIAGNOSE = 1024
 _CRASH, _TIMEOUT = Budget(signatures=60, cases=80), Budget(signatures=40, cases=60)
 _STATISTIC = Budget(signatures=24, cases=24)
 """Each try of a failure that only a statistic shows takes all the evidence, and few elements can go."""
+_TOO_LARGE = Trigger(otherwise="not found: the call is large, and the smaller ones that were tried do not fail so")
 _LATE = Trigger(otherwise="not looked for, because the time limit was reached")
 
 
@@ -94,7 +95,7 @@ class Explainer:
         alike = [f for f in cause.members if f.mismatch.kind == kind and f.mismatch.shape and not f.case.huge]
         alike = [f for f in alike if f.severity is not Severity.EDGE and cause.trigger.covers(f.case)]
         fullest = max(alike, key=_worth_diagnosing, default=None)
-        if fullest is None or fullest.case.measure or self.budget.late:
+        if fullest is None or fullest.case.measure or fullest.case.large or self.budget.late:
             return fullest.mismatch.diagnosis if fullest else None
         again = self.evaluate([replace(fullest.case, measure=True)])[0].failure
         return again.mismatch.diagnosis if again and again.mismatch.kind == kind else None
@@ -131,7 +132,7 @@ class Explainer:
         evaluate = (hangs and self.impatient) or self.evaluate
         budget = replace(budget, deadline=self.budget.deadline)
         cache = ShrinkCache(programs.guarded(evaluate, failure), failure, budget)
-        start = failure if hangs else self._alone(cache, failure)
+        start = failure if hangs or (failure.case.large and not failure.company) else self._alone(cache, failure)
         together = start is None and failure.company and programs.joined([failure.ran, *failure.company])
         if together:
             # Candidates that shared a graph would keep each other company, so each gets its own.
@@ -150,6 +151,8 @@ class Explainer:
             best = self._alone(cache, best) or start
         if hangs and best is not start and not self.budget.late and self._alone(cache, best) is None:
             return Cause(start, Trigger(otherwise="not found: smaller calls are slow, but finish within the limit"))
+        if best.case.large:
+            return Cause(best, _TOO_LARGE)
         cache.extend(signatures=16, cases=200)
         trigger = trigger_of(cache, best)
         if together and best.case.program and len(best.case.program.steps) > 1:

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import Case, Drawn, Tensor
+from opparity._cases.case import LARGE, Case, Drawn, Tensor
 from opparity._cases.generate import with_recipes
-from opparity._cases.values import allows, values_of, with_values
+from opparity._cases.values import allows, peek, values_of, with_values
 from opparity._checks.outcome import GENERAL_MANNERS, OUT_OF_RANGE, Failure, Mismatch
 from opparity._core.vocabulary import Severity
 from opparity._explain import dedup, edits, programs
@@ -35,6 +35,7 @@ Regenerate = Callable[[Mapping[str, int]], Case]
 Proposal = Callable[[Case], Sequence[Case | None]]
 """One structural change, with several ways to carry the values over."""
 SMALL = 64
+_LONG_RUNGS = (2, 129, 4097)
 _CLEAR = 1.5
 _UNSEEN = ("profile", "values", "keywords", "invalid")
 
@@ -99,6 +100,11 @@ class Shrinker:
         self._recipes = {name: t.values for name, t in failure.case.tensors.items() if isinstance(t.values, Drawn)}
 
     def run(self) -> Failure:
+        if self.best.case.large:
+            self._smaller_shapes()
+            if self.best.case.large:
+                return self.best
+            self._cache.no_longer_large()
         if self.best.case.program:
             # Steps have a budget of their own, since what is left of them says more than any size.
             budget = self._cache.budget
@@ -206,6 +212,9 @@ class Shrinker:
         rungs = sorted({n for k in range(value.bit_length()) for n in (2**k, 2**k + 1) if n < value})
         if self._cache.budget.width > 1:
             rungs = [n for n in rungs if n & (n - 1) == 0 or n in (3, 17)]
+        if self.best.case.large:
+            self._apply_first([proposal(rung) for rung in _LONG_RUNGS if rung <= value // 8])
+            return
         found = self._apply_first([proposal(rung) for rung in rungs])
         low = max((rung for rung in (rungs if found is None else rungs[:found])), default=0)
         high = value if found is None else rungs[found]
@@ -277,8 +286,9 @@ class Shrinker:
                 if before is None or tensor.domain.structure == "constant" or 0 in (before.numel, tensor.numel):
                     return tensor
                 if (before.shape, before.dtype, before.domain) == (tensor.shape, tensor.dtype, tensor.domain):
-                    return with_values(tensor, values_of(before))
-                values = values_of(before)
+                    exact = isinstance(before.values, bytes) and before.geometry == tensor.geometry
+                    return replace(tensor, values=before.values) if exact else with_values(tensor, values_of(before))
+                values = peek(before)
                 if before.numel == tensor.numel and before.ndim != tensor.ndim:
                     before, values = tensor, values.reshape(tensor.shape)
                 focus = [length - 1 for length in values.shape] if last else self._focus(before, values)
@@ -288,6 +298,8 @@ class Shrinker:
 
             return replace(fresh.map(carry), seed=old.seed)
 
+        if old.large:
+            return [carried(lambda t: t.shape)]
         drawn = {name for name, tensor in fresh.tensors.items() if isinstance(tensor.values, Drawn)}
         free = {name: recipe for name, recipe in self._recipes.items() if name in drawn and self._regenerate}
         recipes = [{name: Drawn(d.recipe, d.seed + k) for name, d in free.items()} for k in (0, 1) if free]
@@ -301,11 +313,12 @@ class Shrinker:
         if spec.ndim == 0:
             return ()
         widest = max((t.shape for t in self.best.case.arguments.values()), key=len)
-        if (
-            len(index) == len(widest) and values.to(torch.complex128).isfinite().all()
-        ) or self.best.mismatch.shape == widest:
+        finite = spec.numel > LARGE or values.to(torch.complex128).isfinite().all()
+        if (len(index) == len(widest) and finite) or self.best.mismatch.shape == widest:
             tail = ((0,) * spec.ndim + index)[-spec.ndim :]
             return tuple(min(i, n - 1) for i, n in zip(tail, spec.shape, strict=True))
+        if spec.numel > LARGE:
+            return (0,) * spec.ndim
         row = index if spec.shape[: len(index)] == self.best.mismatch.shape != spec.shape else ()
         size = values[row].to(torch.complex128).abs().nan_to_num(torch.inf, torch.inf)
         return *row, *(int(i) for i in torch.unravel_index(size.argmax(), size.shape))

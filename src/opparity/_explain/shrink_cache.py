@@ -1,5 +1,6 @@
 """Runs variations of one failing case, each at most once, within a budget that counts steps."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from opparity._core.vocabulary import Status
 from opparity._explain.dedup import general_key
 
 Evaluate = Callable[[Sequence[Case]], list[Outcome]]
+_COSTLY, _COSTLY_TRIES = 2**16, 3
+"""While a call is large, it gets only so many tries of more than so many elements."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class ShrinkCache:
         self.passing: list[Case] = []
         self._known: dict[Any, Outcome] = {}
         self._signatures: set[str] = set()
+        self._costly_tries = _COSTLY_TRIES if failure.case.large else math.inf
 
     def extend(self, signatures: int, cases: int) -> None:
         """Allow this much more from here on."""
@@ -42,18 +46,23 @@ class ShrinkCache:
             self.budget, signatures=len(self._signatures) + signatures, cases=len(self._known) + cases
         )
 
+    def no_longer_large(self) -> None:
+        self._costly_tries = math.inf
+
     def outcomes(self, cases: Sequence[Case]) -> list[Outcome | None]:
         """None for a case that the budget does not reach."""
         fresh: dict[Any, Case] = {}
         for case in () if self.budget.late else cases:
             affordable = case.signature in self._signatures or len(self._signatures) < self.budget.signatures
-            if _key(case) not in self._known and affordable and len(self._known) + len(fresh) < self.budget.cases:
+            affordable = affordable and (case.elements <= _COSTLY or self._costly_tries > 0)
+            if affordable and _key(case) not in self._known and len(self._known) + len(fresh) < self.budget.cases:
                 self._signatures.add(case.signature)
+                self._costly_tries -= case.elements > _COSTLY
                 fresh[_key(case)] = replace(case, measure=False)
         if fresh:
             self._known |= zip(fresh, self._evaluate(list(fresh.values())), strict=True)
             self.passing += [case for key, case in fresh.items() if passed(self._known[key])]
-        return [self._known.get(_key(case)) for case in cases]
+        return [self._known.get(_key(case)) if case.signature in self._signatures else None for case in cases]
 
     def passes(self, case: Case | None) -> bool:
         return case is not None and passed(self.outcomes([case])[0])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from opparity._cases.case import HUGE, Case, Tensor, dtype_name
-from opparity._cases.values import extreme_elements, period_of, values_of
+from opparity._cases.values import extreme_elements, peek, period_of, representative
 from opparity._checks.outcome import Failure
 from opparity._core import dtypes
 from opparity._core.known import DEATHS, NO_DTYPE, Facts, Scope
@@ -24,7 +24,7 @@ def facts_of(case: Case) -> Facts:
 
 def _of_values(tensor: Tensor) -> list[str]:
     try:
-        values = period_of(tensor) if tensor.numel > HUGE else values_of(tensor)
+        values = period_of(tensor) if tensor.numel > HUGE else representative(peek(tensor))
         numbers = values.abs().double() if values.is_complex() else values.double()
         unusual = extreme_elements(values)
     except (RuntimeError, TypeError):

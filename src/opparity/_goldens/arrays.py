@@ -12,8 +12,9 @@ from opparity._cases import layouts
 from opparity._cases.case import Tensor, dtype_name
 from opparity._cases.values import values_of, with_values
 from opparity._goldens.schema import Array
-from opparity._pipeline.limits import MOST_BYTES
 
+MOST_BYTES = 2**30
+"""In the tensors of one stored case."""
 _NATIVE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
 _NATIVE |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 """What every release of safetensors holds. Other dtypes are stored as pairs or as bytes."""

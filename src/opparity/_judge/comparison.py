@@ -1,6 +1,6 @@
 """One value beside what it should be: the error of each element, and the worst of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,6 +36,23 @@ class Statistic(NamedTuple):
     """For the whole value. Infinite for an element that is left out."""
 
 
+class Window(NamedTuple):
+    """The part of a large value that was judged."""
+
+    shape: tuple[int, ...]
+    """Of the whole value."""
+    indices: Mapping[int, torch.Tensor]
+    """Those that it has of each axis that is cut."""
+    flat: bool
+    """The indices are positions in the flattened value instead."""
+
+    def place(self, index: tuple[int, ...]) -> tuple[int, ...]:
+        """Where one of its elements lies in the whole."""
+        if self.flat:
+            return tuple(int(i) for i in torch.unravel_index(self.indices[0][index[0]], self.shape))
+        return tuple(int(self.indices[axis][i]) if axis in self.indices else i for axis, i in enumerate(index))
+
+
 @dataclass(frozen=True)
 class Deviation:
     """The worst element that rounding does not explain."""
@@ -56,6 +73,8 @@ class Deviation:
     statistic: Statistic | None = field(default=None, compare=False, repr=False)
     """What failed, if no element is too far off by itself."""
     diagnosis: str | None = None
+    window: Window | None = field(default=None, compare=False, repr=False)
+    """If the index, the shape and the elements are those of a window."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ class _Fit(NamedTuple):
     """The errors that it does not account for, in envelopes."""
 
 
-def diagnose(slot: Slot, c: Comparison, deviation: Deviation, evidence: Evidence) -> str | None:
+def diagnose(slot: Slot, c: Comparison, deviation: Deviation, evidence: Evidence, whole: bool) -> str | None:
+    """Unless it is the `whole` value, the places in it say nothing."""
     statistic = deviation.statistic
     if statistic and statistic.kind in _DIRECTIONS:
         return direction(statistic)
@@ -33,7 +34,7 @@ def diagnose(slot: Slot, c: Comparison, deviation: Deviation, evidence: Evidence
     errors = Errors(c, evidence.spread(slot, "with_internals"))
     diagnosis = _Diagnosis(c, errors, evidence.scatter(slot, "with_internals"), deviation.elements[-1])
     if place := diagnosis.place(evidence.facts(slot).attends):
-        return place
+        return place if whole else None
     if (~errors.usable & deviation.elements[-1]).any() or errors.count < 2:
         return None
     scale = diagnosis.scale(errors.usable)

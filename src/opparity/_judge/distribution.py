@@ -109,7 +109,7 @@ class Errors:
     def _plain(self) -> list[torch.Tensor]:
         """The errors of eager and of the correctly rounded result."""
         c = self._c
-        results = (c.eager, c.expected.to(c.dtype).double() if self.narrow else None)
+        results = (c.eager, c.expected.to(c.dtype).double() if self.narrow or c.eager is None else None)
         return [self.scaled(values - c.expected) for values in results if values is not None]
 
     def _runs(self, runs: torch.Tensor) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """The verdict on one value. `docs/judge.md` gives the reasoning."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -14,6 +15,8 @@ from opparity._judge.evidence import FEWEST, Evidence, Tier
 from opparity._judge.excuses import Excusing, outright
 from opparity._judge.rules import RULES
 
+Part = Literal["whole", "sample", "furthest"]
+"""What is being judged: all of a value, a sample, or elements that were picked for their distance from eager's."""
 _OTHER_LIBRARY = 1e-9
 """How closely NumPy and SciPy, which have errors of their own, are expected to agree with PyTorch."""
 _BEYOND_DOUBT = 100
@@ -47,6 +50,7 @@ def judge(
     settings: Settings,
     measure: bool = False,
     opinion: torch.Tensor | None = None,
+    part: Part = "whole",
 ) -> Verdict:
     """Judges one of the subject's values, and asks the evidence only for what that needs.
 
@@ -67,9 +71,10 @@ def judge(
         c = replace(c, slack=c.slack + _error_of_other_library(opinion, evidence))
     if settings.rtol is not None or settings.atol is not None:
         return _by_tolerance(c, settings.rtol or 0, settings.atol or 0)
-    verdict = _by_envelope(slot, c, evidence, resolve)
+    verdict = _by_envelope(slot, c, evidence, resolve, part != "furthest")
     if verdict.deviation and measure:
-        verdict = Verdict(replace(verdict.deviation, diagnosis=diagnose(slot, c, verdict.deviation, evidence)))
+        diagnosis = diagnose(slot, c, verdict.deviation, evidence, whole=part == "whole")
+        verdict = Verdict(replace(verdict.deviation, diagnosis=diagnosis))
     if not (verdict.deviation or verdict.doubt) and _leans(c):
         verdict = replace(verdict, leans=True)
     if evidence.weakness and not agrees:
@@ -96,8 +101,10 @@ def _by_tolerance(c: Comparison, rtol: float, atol: float) -> Verdict:
     return Verdict(c.deviation(wrong, allowed), judged=c.got.numel(), resolution=c.resolution(allowed))
 
 
-def _by_envelope(slot: Slot, c: Comparison, evidence: Evidence, resolve: bool) -> Verdict:
-    suspect = _tests_distribution(slot, c) and (c.error > c.shared_slack).any() and Errors(c).worst() is not None
+def _by_envelope(slot: Slot, c: Comparison, evidence: Evidence, resolve: bool, fair: bool) -> Verdict:
+    """Only a `fair` choice of elements says how the errors are distributed."""
+    tested = fair and _tests_distribution(slot, c)
+    suspect = tested and (c.error > c.shared_slack).any() and Errors(c).worst() is not None
     if not (resolve or suspect) and (c.error <= c.slack).all():
         return Verdict(judged=c.got.numel())
     spread = _spread(slot, c, evidence)

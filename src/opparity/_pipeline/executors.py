@@ -15,7 +15,7 @@ from opparity._core.errors import UsageError
 from opparity._core.vocabulary import Check, Status
 from opparity._pipeline import worker
 from opparity._pipeline.batches import filed
-from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline.context import Job, Request, RunContext
 from opparity._pipeline.sources import Source
 from opparity._workers.process import Death, Message, Worker
 
@@ -56,7 +56,14 @@ class InProcessExecutor:
         self.context = context
 
     def evaluate(self, request: Request) -> list[Outcome]:
-        return self.context.evaluate(request)
+        """A running case cannot be stopped here, so a time limit is looked at between cases, or between graphs."""
+        if request.until is None or isinstance(request, Job):
+            return self.context.evaluate(request)
+        outcomes: list[Outcome] = []
+        step = 1 if self.context.target.batch_size == 1 else len(request.items)
+        while len(outcomes) < len(request.items) and time.monotonic() < request.until:
+            outcomes += self.context.evaluate(replace(request, items=request.items[len(outcomes) :][:step]))
+        return outcomes + [_LATE] * (len(request.items) - len(outcomes))
 
     def call(self, method: Callable[..., Returned], *args: Any, **kwargs: Any) -> Returned:
         return method(self.context, *args, **kwargs)

@@ -63,7 +63,7 @@ class Pipeline:
 
         `limit` is the seconds for the whole run, counted from `began`, and with those before a resume.
         """
-        names = by_name(suites)
+        names, limit = by_name(suites), limit or self.context.settings.time_limit
         ours = {name: names[name] for n, name in enumerate(names) if shard is None or shard.owns(n)}
         self.totals, self.start = RunTotals(ours), began or time.monotonic()
         if limit is not None and workers:
@@ -128,6 +128,14 @@ class _Scheduler:
         self._answers: queue.Queue[tuple[SubjectRun, Worker | None, Apply | BaseException]] = queue.Queue()
 
     def run(self) -> None:
+        try:
+            self._run()
+        except KeyboardInterrupt:
+            for run in self._open:
+                run.report_unexplained()
+            raise
+
+    def _run(self) -> None:
         while self._open:
             while self._idle and (chosen := self._choose()):
                 run, task = chosen

@@ -27,8 +27,10 @@ from opparity._targets.eager import is_plain_eager
 Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
 _INVALID_SHARE = 0.1
 _CASES_IN_A_TASK = 200
+_MOST_FOR_ALL_VARIANTS = 2**21
 _SECONDS_A_CASE, _SECONDS_A_GRAPH = 0.02, 1
 """Generous guesses, for one case without a compiler and for one signature with one."""
+_FEWER_VARIANTS = "the inputs are large, so at most one other layout and one backward pass were tried"
 _FORWARD_ONLY = "no gradient flows through the subject, so it was checked as a forward-only kernel"
 
 
@@ -119,26 +121,33 @@ def for_inputs(subject: UserInputs, context: RunContext, evaluate: Evaluate) -> 
     settings, target = context.settings, context.target
     checks = checks_for(settings, target) - {Check.ERRORS}
     base, *others = target.variants(subject.case)
-    (first,) = evaluate([base], frozenset({Check.FORWARD}))
-    if first.status is None:
-        raise UsageError(f"{base.op} cannot be checked on these inputs: {first.reason}")
     cases = [replace(base, measure=True, given=True), *others] if checks - {Check.LAYOUT, Check.GRADIENT} else []
-    if Check.LAYOUT in checks:
-        cases += given.layout_variants(base)
+    if not (base.large and cases):
+        require_valid(base, evaluate([base], frozenset({Check.FORWARD}))[0])
+    layouts = list(given.layout_variants(base)) if Check.LAYOUT in checks else []
     notes: tuple[str, ...] = ()
     # Reentrant checkpointing would fill in `.grad` on the weights that the subject closes over.
     gradients = list(given.gradient_variants(base, [mode for mode in modes_for(checks, target) if mode != "reentrant"]))
-    if Check.GRADIENT in checks and gradients:
+    gradients = gradients if Check.GRADIENT in checks else []
+    if base.elements > _MOST_FOR_ALL_VARIANTS and max(len(layouts), len(gradients)) > 1:
+        layouts, gradients, notes = layouts[:1], gradients[:1], (_FEWER_VARIANTS,)
+    cases += layouts
+    if gradients:
         unasked = settings.checks is None and not any(tensor.requires_grad for tensor in base.arguments.values())
         if (
             unasked
             and not subject.own_reference
             and _forward_only(evaluate(gradients[:1], frozenset({Check.GRADIENT})))
         ):
-            notes = (_FORWARD_ONLY,)
+            notes += (_FORWARD_ONLY,)
         else:
             cases += [*gradients, *(next(given.gradient_variants(other, ())) for other in others)]
     return Plan(checks, cases=tuple(cases), budget=len(cases), notes=notes)
+
+
+def require_valid(case: Case, outcome: Outcome) -> None:
+    if outcome.status is None:
+        raise UsageError(f"{case.op} cannot be checked on these inputs: {outcome.reason}")
 
 
 def try_dtypes(context: RunContext, source: Source) -> tuple[torch.dtype, ...]:

@@ -16,7 +16,7 @@ from opparity._cases.case import Case
 from opparity._cases.generate import Key
 from opparity._checks.outcome import Outcome
 from opparity._core import events
-from opparity._core.vocabulary import Status
+from opparity._core.vocabulary import Status, rank
 from opparity._pipeline import failures
 from opparity._pipeline.batches import batch_of
 from opparity._pipeline.context import Request
@@ -67,6 +67,13 @@ class SubjectRun:
         self._sample.set_aside.update({(rest.check, rest.symptom): rest.cases for rest in batch.set_aside})
         self._issued += batch.drawn
 
+    def report_unexplained(self) -> None:
+        """For a run that is stopped before its failures have become findings."""
+        if found := self._sample.failures():
+            worst = max(found, key=lambda failure: rank(failure.severity))
+            count = len(found) + self._sample.set_aside.total()
+            self._pipeline.emit(events.Unexplained(self.name, count, worst.mismatch.message))
+
     def next_task(self, searching: bool, until: float | None, allowance: Callable[[], Allowance]) -> Task | None:
         """None when it is waiting for its running tasks. A batch is cut short at `until`."""
         if self._plan is None:
@@ -99,7 +106,7 @@ class SubjectRun:
         if plan.space is None:
             first, self._issued = not self._issued, 1
             return (0, plan.cases) if first else None
-        endless = self._share is not None and self._settings.cases is None
+        endless = self._share is not None and self._settings.cases is None and self._settings.time_limit is None
         items = plan.batch(self._issued, None if endless else self.tally.planned)
         if not items and self._top_up(plan):
             items = plan.batch(self._issued, self.tally.planned)

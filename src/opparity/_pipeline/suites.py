@@ -106,4 +106,8 @@ class Live(Suite):
             return super().search(executor, request, known)
         # The user's call gets a graph to itself: the one that planning built, if that was on this executor.
         alone, rest = (replace(request, items=items, scope=self.source.name) for items in ((first,), request.items[1:]))
-        return super().search(executor, alone, known) + super().search(executor, rest, known)
+        outcomes = super().search(executor, alone, known)
+        if first.large and (request.until is None or time.monotonic() < request.until):
+            # Planning does not try a large call first.
+            plan.require_valid(first, outcomes[0])
+        return outcomes + super().search(executor, rest, known)

@@ -37,7 +37,7 @@ def subject_in(file: Path, symbol: str, entry: Op | None, name: str, seed: int, 
             torch.manual_seed(seed)
             args, kwargs = _inputs(module, file)
             if limited:
-                limits.refuse_large(name, (args, kwargs, subject.state_of(function)))
+                limits.refuse_large(name, (args, kwargs, subject.state_of(function)), ", or pass --huge to try anyway")
             made = subject.for_inputs(function, args, kwargs, getattr(module, "reference", None), seed, name)
             made = replace(made, notes=(*made.notes, *_misnamed_reference(module, file, function)))
     return replace(made, flags=flags.inherited(own_flags))

@@ -8,6 +8,7 @@ import torch
 
 from opparity._aten.precision import all_finite, differs, inexact
 from opparity._cases.observation import Slot
+from opparity._core.errors import out_of_memory
 from opparity._judge.evidence import WIDTH, Scatter, Tier, Values
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Perturbation
@@ -105,7 +106,9 @@ class Envelope:
     def _attempt(self, style: Perturbation, slots: Sequence[Slot]) -> Values:
         try:
             values = self._oracle.rerun(style, slots)
-        except Diverged:
+        except Diverged as error:
+            if out_of_memory(error):
+                raise
             return {}
         return {
             slot: values[slot] for slot in slots if slot in values and values[slot].shape == self._exact[slot].shape

@@ -13,7 +13,7 @@ from opparity._aten.precision import AllowedPrecision, accumulator, differs, ine
 from opparity._aten.undefined import Arguments, Choice, Results
 from opparity._cases.case import leaves, substitute
 from opparity._cases.observation import Experiment, Observation, Slot, Staged, as_tensor, identical
-from opparity._core.errors import summary
+from opparity._core.errors import out_of_memory, summary
 from opparity._judge.evidence import Facts, Values
 from opparity._reference import faults, scalars
 from opparity._reference.choices import Audit, spreading_nan
@@ -73,6 +73,8 @@ def oracle_for(experiment: Experiment, grants: AllowedPrecision, eager: Observat
     except Unrecordable as error:
         reason = str(error)
     except Exception as error:
+        if out_of_memory(error):
+            raise
         reason = f"cannot be replayed operator by operator ({summary(error.__cause__ or error, 80)})"
     return BlackBoxOracle(experiment, grants, reason)
 

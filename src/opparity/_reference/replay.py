@@ -21,6 +21,7 @@ from opparity._aten.precision import (
 )
 from opparity._aten.undefined import Arguments, Results
 from opparity._cases.case import leaves, substitute
+from opparity._core.errors import out_of_memory
 from opparity._reference import algorithms, scalars
 from opparity._reference.attention import Scores, Tiling
 from opparity._reference.expansions import expansions
@@ -301,6 +302,8 @@ class Replay:
             try:
                 return invoke(node, widened(node, arguments))
             except (RuntimeError, TypeError, AssertionError) as error:
+                if out_of_memory(error):
+                    raise MemoryError from error
                 if isinstance(error, torch.linalg.LinAlgError):
                     raise Diverged from error
         self.narrowed = True

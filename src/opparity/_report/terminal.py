@@ -6,12 +6,12 @@ from types import TracebackType
 from typing import TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from opparity._core import events
+from opparity._core.progress import Bar
 from opparity._core.result import Finding, Result, closing_lines
-from opparity._core.text import printable, printable_lines
+from opparity._core.text import plural, printable, printable_lines
 from opparity._core.vocabulary import Severity, Status
 
 _SEVERITY_STYLES = {
@@ -29,37 +29,20 @@ class Terminal:
         """With `as_json`, stdout is left for the JSON. An `endless` run has no total to count towards."""
         live = Console(stderr=True)
         out = live if as_json else Console(file=stdout)
-        self._out, self._endless = out, endless
-        columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        description = TextColumn("{task.description}", markup=False)
-        self._progress = Progress(
-            *columns,
-            description,
-            console=out if out.is_terminal else live,
-            transient=True,
-            redirect_stdout=False,
-            disable=not (out.is_terminal or live.is_terminal),
-        )
-        self._bar = self._progress.add_task("starting", total=None)
-        self._planned = 0
+        self._out, self._bar = out, Bar(out if out.is_terminal else live, endless)
 
     def __enter__(self) -> "Terminal":
-        self._progress.start()
+        self._bar.progress.start()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        if not self._progress.disable:
-            self._progress.stop()
+        self._bar.stop()
 
     def __call__(self, event: events.Event) -> None:
+        self._bar(event)
         match event:
-            case events.Planned(cases) if not self._endless:
-                self._planned += cases
-                self._progress.update(self._bar, total=self._planned)
-            case events.Judged(name, drawn):
-                self._progress.update(self._bar, advance=drawn, description=name)
-            case events.Explaining(name):
-                self._progress.update(self._bar, description=f"shrinking failures of {name}")
+            case events.Unexplained(name, cases, worst):
+                self._print(Text(printable(f"{name}: {plural(cases, 'failing case')} so far, such as {worst}"), "red"))
             case events.Finished(name, counts, findings, shared):
                 self._print(_counted(name, counts))
                 for finding in shared:

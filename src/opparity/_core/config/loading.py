@@ -58,7 +58,8 @@ class Config:
     def settings(self, keywords: Mapping[str, Any], fail_on_stale: bool | None = None, **own: Any) -> Settings:
         """`keywords` beat the file. So do `own`, the further arguments of `settings_from`, unless they are None."""
         given = {name: value for name, value in keywords.items() if value is not None}
-        merged = {name: value for name, value in self.values.items() if name in Keywords.__annotations__} | given
+        names = Keywords.__annotations__.keys() - own.keys()
+        merged = {name: value for name, value in self.values.items() if name in names} | given
         # Options belong to a target, so the file's are not handed to another.
         ours = self.values.get("target", merged.get("target", ""))
         same = ours.lower() == str(merged.get("target", "")).strip().lower()
