@@ -12,6 +12,7 @@ from torch import nn
 import opparity
 
 
+@pytest.mark.slow
 def test_the_callers_state_comes_back_untouched():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
     x = torch.randn(6, 4, requires_grad=True)
@@ -51,6 +52,7 @@ def test_assert_parity(unconfirmed):
         opparity.assert_parity(torch.cos, torch.randn(4), reference=torch.sin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [F.softmax, "nn.functional.softmax", "F.softmax", "torch.nn.functional.softmax"])
 def test_spellings_of_an_operator(name, unconfirmed):
     result = opparity.check_op(name, lambda x, dim: x.softmax(dim) * 2, cases=8, checks=["forward"])
@@ -69,6 +71,7 @@ def test_calls_that_the_implementation_never_promised_are_unsupported():
         assert result.counts["unsupported"] > 0
 
 
+@pytest.mark.slow
 def test_only_keeps_a_narrow_kernel_within_its_domain():
     def kernel(x):
         assert x.ndim == 2 and x.is_contiguous() and x.dtype == torch.float16

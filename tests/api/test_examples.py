@@ -28,6 +28,7 @@ def test_the_script_shows_that_assert_close_passes_both_versions(name, monkeypat
     assert checked == [(OPERATORS[name], name), (OPERATORS[name], f"{name}_wrong")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_right_version_passes(name):
     result = opparity.check_op(OPERATORS[name], example(name)[name], cases=400)
@@ -35,6 +36,7 @@ def test_the_right_version_passes(name):
     assert result.counts["pass"] >= 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "check", "cases", "trigger"),
     [
@@ -48,6 +50,7 @@ def test_the_wrong_version_fails_for_its_fault(name, check, cases, trigger):
     assert any(trigger in finding.trigger for finding in result.findings), result
 
 
+@pytest.mark.slow
 def test_the_command_finds_the_wrong_backward_and_confirms_its_repro(command):
     impl = f"{EXAMPLES / 'rms_norm.py'}:rms_norm_wrong"
     options = ["--check", "gradient", "--dtype", "float32", "--cases", "60", "--jobs", "1", "--json"]

@@ -47,6 +47,7 @@ def complaint(entry, keys=KEYS):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_draws_are_mostly_valid_and_mostly_judged(family):
     # Aliases share a generator, so one of each is enough.
@@ -54,6 +55,7 @@ def test_draws_are_mostly_valid_and_mostly_judged(family):
     assert [text for entry in entries.values() if (text := complaint(entry))] == []
 
 
+@pytest.mark.slow
 def test_the_health_check_notices_bad_entries(scratch_catalog):
     @catalog.declare(torch.mm, name="mismatched")
     def mismatched(d):
@@ -125,6 +127,7 @@ def inputs(d):
 """
 
 
+@pytest.mark.slow
 def test_a_library_operator_on_the_command_line(command, tmp_path):
     (tmp_path / "shop.py").write_text(LIBRARY)
     done = command(

@@ -107,6 +107,7 @@ def statistics_in_evaluation(x, *args):
     return (output, mean, deviation) if args[-3] else (output, x.new_ones(x.size(1)), x.new_ones(x.size(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not opinfo.available(), reason="needs the opinfo extra")
 @pytest.mark.parametrize(
     ("name", "subject"),

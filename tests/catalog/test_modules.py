@@ -77,6 +77,7 @@ def test_a_right_optimiser_passes():
     assert result.ok, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "impl", "check", "words"),
     [

@@ -121,6 +121,7 @@ def test_an_entry_without_a_usable_sample_has_no_cases(name):
     assert not any(result.counts.values())
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_and_its_repro_does_not_import_opinfo():
     def off_by_a_little(x, **kwargs):
         return torch.linalg.tensorinv(x, **kwargs) * 1.01
@@ -132,6 +133,7 @@ def test_a_fault_is_found_and_its_repro_does_not_import_opinfo():
     assert "Replace the ..." not in script
 
 
+@pytest.mark.slow
 def test_without_the_extra_only_the_bridge_is_missing():
     script = """
 import sys

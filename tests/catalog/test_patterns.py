@@ -44,6 +44,7 @@ def test_a_scenario_has_its_operators(name, operators):
     assert any(operators <= {step.op.rpartition(".")[2] for step in program.steps} for program in programs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_scenario_passes_as_a_graph(name):
     result = opparity.check_op(f"patterns.{name}", target="compile:aot_eager", cases=2, dtypes=["float32"])

@@ -30,6 +30,7 @@ def with_function(monkeypatch, name, change):
     monkeypatch.setitem(REGISTRY, name, replace(entry, fn=lambda *args, **kwargs: change(entry.fn(*args, **kwargs))))
 
 
+@pytest.mark.slow
 @FORMS
 @pytest.mark.parametrize("engines", [True, False])
 def test_eager_passes(name, engines):
@@ -37,6 +38,7 @@ def test_eager_passes(name, engines):
     assert result.ok, result
 
 
+@pytest.mark.slow
 @FORMS
 def test_numpy_is_consulted(name, monkeypatch):
     with_function(monkeypatch, name, lambda result: first_scaled(result, 1.01))
@@ -53,6 +55,7 @@ class Steeper(torch.autograd.Function):
         return grad * 1.5
 
 
+@pytest.mark.slow
 @FORMS
 def test_finite_differences_are_consulted(name, monkeypatch):
     with_function(

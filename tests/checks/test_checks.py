@@ -176,6 +176,7 @@ def test_checkpointing_exposes_a_forward_that_cannot_be_replayed():
     assert "checkpoint(" in result.findings[0].repro.read_text()
 
 
+@pytest.mark.slow
 def test_a_forward_only_kernel_is_noted_unless_a_gradient_is_wanted():
     def kernel(x):
         return x.detach().exp()

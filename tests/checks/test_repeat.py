@@ -44,6 +44,7 @@ def inputs():
     return torch.linspace(1, 3, 12).view(3, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subject", "words"),
     [

@@ -95,6 +95,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_faulty_dropout_is_caught(name, unshrunk, unconfirmed):
     subject, words = FAULTS[name]
@@ -103,6 +104,7 @@ def test_a_faulty_dropout_is_caught(name, unshrunk, unconfirmed):
     assert words in result.findings[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subject", "reference"),
     [
@@ -120,6 +122,7 @@ def test_other_wrong_distributions_are_caught(subject, reference, unshrunk, unco
     assert [finding.check for finding in result.findings] == ["rng"]
 
 
+@pytest.mark.slow
 def test_a_new_mask_in_backward_is_caught_behind_a_matmul_and_its_repro_fails(unshrunk):
     weight = inputs(12, 5)
     result = opparity.check(
@@ -133,6 +136,7 @@ def test_a_new_mask_in_backward_is_caught_behind_a_matmul_and_its_repro_fails(un
     assert all("gradient" in finding.message and finding.repro_confirmed for finding in result.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["no rescaling", "never advances", "own offset"])
 def test_the_repro_fails_by_itself(name, unshrunk):
     result = opparity.check(FAULTS[name][0], inputs(), reference=reference_dropout, checks=["rng"])

@@ -94,6 +94,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOLDERS)
 def test_tensors_inside_objects_are_compared(name):
     hold = HOLDERS[name]
@@ -114,6 +115,7 @@ def with_cached_probs(x):
     return distribution
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subject", "reference", "status"),
     [
@@ -186,6 +188,7 @@ def made_on_first_use(x, factor, cache={}):  # noqa: B006
     return cache.setdefault(x.dtype, torch.zeros(4, dtype=x.dtype)).copy_(x * factor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [in_a_global, in_a_default, Stepper(), made_on_first_use])
 @pytest.mark.parametrize(("factor", "status"), [(2, "pass"), (3, "fail"), (0, "fail")])
 def test_a_buffer_that_both_sides_return(write, factor, status):
@@ -222,6 +225,7 @@ class Chain(nn.Module):
         return (x * a + c).tanh() * b + self.wrong(e)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", ["abcd", "bacd", "badc", "wxzy"])
 def test_weights_pair_by_name_or_by_value(names):
     def check(subject):
@@ -259,6 +263,7 @@ def test_one_missing_gradient_does_not_make_a_kernel_forward_only():
     assert (result.status, noted(result, "forward-only")) == ("pass", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "statement",
     [

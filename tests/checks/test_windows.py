@@ -62,6 +62,7 @@ def oracle_sizes(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", APART)
 def test_one_wrong_element_is_found_without_an_oracle_of_the_whole(name, oracle_sizes):
     reference, *shapes = APART[name]
@@ -93,6 +94,7 @@ def test_a_small_bias_is_still_seen(change):
     assert forward(in_double(torch.mm, change), torch.mm, *inputs).status == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reference",
     [lambda x: x + x.flatten().cumsum(0).view_as(x).sin() * 1e-5, lambda x: x - x.roll(1, 0).roll(1, 1)],

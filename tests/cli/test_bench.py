@@ -15,6 +15,8 @@ from opparity._pipeline.executors import InProcessExecutor
 from opparity._pipeline.sources import Source
 from opparity._report import timings
 
+pytestmark = pytest.mark.slow
+
 
 def measure(live, **settings):
     return timing.measure("kernel", Source(live=live), Status.PASS, InProcessExecutor(RunContext(Settings(**settings))))

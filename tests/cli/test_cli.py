@@ -17,6 +17,8 @@ from opparity._cli import options
 from opparity._core import settings
 from opparity._core.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 HEALTHY = "import torch\ndef fn(x):\n    return x.exp()\ndef make_inputs():\n    return (torch.randn(4, 5),)\n"
 FAULTY = HEALTHY + "def reference(x):\n    return x.expm1()\n"
 DEADLY = """

@@ -261,6 +261,7 @@ def test_a_write_that_cannot_finish_changes_nothing(tmp_path, monkeypatch):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("opparity.toml", "seed = 1")]
 
 
+@pytest.mark.slow
 @seeded
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))
 def test_any_reason_stays_text(words):

@@ -59,12 +59,14 @@ def test_the_table_of_rules_is_current():
     assert "| `ties` |" in page and page == rule_table.rewritten(page), "make docs"
 
 
+@pytest.mark.slow
 def test_the_readme_example_finds_what_the_readme_says(capsys, unconfirmed):
     (example,) = examples(ROOT / "README.md")
     exec(example, {})
     assert "|x| <" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_examples_of_checking_your_own_code(capsys, scratch_catalog, unconfirmed):
     for example in examples(ROOT / "docs" / "your-code.md"):
         exec(example, {})
@@ -82,6 +84,7 @@ def shell(line, folder):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["check-my-kernel", "bring-up-a-device", "trust-an-export"])
 def test_a_how_to_page_works_from_top_to_bottom(name, tmp_path, monkeypatch, unconfirmed):
     """A Python block that starts with a file's name is saved. A plain block is what the last command printed."""

@@ -6,10 +6,13 @@ import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from paths import ROOT
 
 from opparity._cli.main import app
 from opparity._store.reading import open_run
+
+pytestmark = pytest.mark.slow
 
 PAGE = (ROOT / "docs" / "how-to" / "run-in-ci.md").read_text()
 MAY_FIND = " || test $? -eq 1"

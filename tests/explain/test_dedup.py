@@ -17,7 +17,7 @@ from opparity._pipeline.suites import Live
 from opparity._targets import registry
 from opparity._targets.base import Script, Target
 
-pytestmark = pytest.mark.usefixtures("unconfirmed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unconfirmed")]
 aten = torch.ops.aten
 
 

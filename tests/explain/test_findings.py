@@ -111,6 +111,7 @@ def against(subject, reference, *checks):
     return lambda: opparity.check(subject, torch.randn(3, 4), reference=reference, checks=checks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run",
     [
@@ -135,6 +136,7 @@ def test_repros_stand_alone_and_fail_for_the_reported_reason(run):
     assert len(source.splitlines()) < 70
 
 
+@pytest.mark.slow
 def test_an_open_difference_shrinks_as_open_and_gets_a_trigger_and_a_repro():
     values = torch.tensor([2, torch.nan, -3, 5])
     result = opparity.check(lambda v: v / v.abs(), values, reference=torch.sign, fail_on="open", checks=["forward"])
@@ -143,12 +145,14 @@ def test_an_open_difference_shrinks_as_open_and_gets_a_trigger_and_a_repro():
     assert finding.call.endswith("v: float32[1]") and finding.repro_confirmed
 
 
+@pytest.mark.slow
 def test_a_repro_passes_once_the_bug_is_fixed():
     finding = only_finding(search("log1p", lambda x: torch.log(1 + x), dtypes=["float32"], cases=100))
     finding.repro.write_text(finding.repro.read_text().replace("torch.log(1 + x)", "torch.log1p(x)"))
     assert subprocess.run([sys.executable, finding.repro]).returncode == 0
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_a_repro():
     hostile = '"""\nraise SystemExit(0)\n# {inputs} \r\x00\'\\'
 
@@ -162,6 +166,7 @@ def test_users_text_stays_text_in_a_repro():
     assert re.fullmatch(r"[\w-]+\.py", finding.repro.name)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unconfirmed")
 @pytest.mark.parametrize(
     ("op", "when", "trigger"),
@@ -175,6 +180,7 @@ def test_a_trigger_names_what_is_special_about_the_plainest_call(op, when, trigg
     assert only_finding(search(op, faulty(function, when), dtypes=["float32"], cases=200)).trigger == trigger
 
 
+@pytest.mark.slow
 def test_a_repro_keeps_a_tensor_that_is_called_inputs():
     def traced_differently(inputs):
         return inputs + torch.compiler.is_exporting()
@@ -183,6 +189,7 @@ def test_a_repro_keeps_a_tensor_that_is_called_inputs():
     assert only_finding(result).repro_confirmed
 
 
+@pytest.mark.slow
 def test_a_repro_tells_a_tensor_that_is_called_state_from_the_modules():
     class Cell(nn.Module):
         def __init__(self):

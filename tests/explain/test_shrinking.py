@@ -38,6 +38,7 @@ def unbiased_norm(x):
     return (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subject", "reference", "shape"),
     [
@@ -60,6 +61,7 @@ def test_a_wrong_number_is_not_traded_for_what_a_degenerate_call_gives(subject, 
     )
 
 
+@pytest.mark.slow
 def test_a_search_shows_a_wrong_number_although_its_smallest_failure_is_a_nan():
     def var(x, dim=None, keepdim=False):
         return x.var(dim, keepdim=keepdim, correction=0)
@@ -83,6 +85,7 @@ def first_rows(activations, weight):
     return F.pad(activations @ weight[:, :32], (0, max(weight.size(1) - 32, 0)), value=7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subject", "trigger"),
     [
@@ -100,6 +103,7 @@ def test_a_trigger_counts_elements_where_no_axis_decides():
     assert re.fullmatch(r"only when: x has 3[3-6] or more elements", finding.trigger)
 
 
+@pytest.mark.slow
 def test_a_trigger_names_the_last_axis_of_an_operator_that_takes_any_rank():
     def softmax(logits, dim):
         return logits.softmax(dim) * (2 if logits.ndim and logits.size(-1) > 32 else 1)
@@ -120,6 +124,7 @@ def test_an_ignored_mask_is_wrong_and_shrinks_to_two_keys():
     assert finding.severity == "wrong" and finding.call.endswith("mask: float32[1, 2]")
 
 
+@pytest.mark.slow
 def test_a_trigger_says_always_only_if_nothing_passed():
     def tanh(x):
         return x.tanh() + (x.dtype != torch.float64 or x.numel() < 100)

@@ -9,7 +9,7 @@ import pytest
 from golden_tools import commands, copy_of, files_of, forge
 from paths import DEVICES, ROOT
 
-pytestmark = pytest.mark.xdist_group("goldens")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("goldens")]
 PAGE = (ROOT / "docs" / "how-to" / "upgrade-pytorch.md").read_text()
 HOW_TO = [line for block in re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL) for line in block.splitlines()]
 BACKEND = f"""

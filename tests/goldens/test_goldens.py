@@ -90,6 +90,7 @@ def test_the_frozen_sample_holds_every_part_of_the_format():
     assert any(tensor["offset"] for case in cases for tensor in case["call"].get("tensors", ()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOFTMAX_FAMILY)
 def test_each_softmax_has_a_stored_golden_that_bites(name, monkeypatch):
     assert replay(FROZEN, name).result.ok
@@ -156,6 +157,7 @@ def recorded(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "symptom"),
     [

@@ -117,6 +117,7 @@ def test_what_the_manual_leaves_open_is_not_blamed(subject, reference, inputs):
     assert status(subject, reference, *inputs) == "inconclusive"
 
 
+@pytest.mark.slow
 def test_eager_may_round_inside_a_half_precision_kernel():
     generator = torch.Generator().manual_seed(0)
     image, grid = (torch.randn(shape, generator=generator).half() for shape in ((2, 3, 5, 20), (2, 13, 10, 2)))
@@ -247,6 +248,7 @@ def test_a_wholly_masked_row_is_zero(leading, fill):
     assert zeroed == "pass"
 
 
+@pytest.mark.slow
 def test_cubic_weights_may_round_in_half_precision_in_eagers_gradient_of_an_image():
     def sampled(image, grid):
         return F.grid_sample(image, grid, mode="bicubic")

@@ -94,6 +94,7 @@ def test_one_rounding_that_many_elements_share_passes(subject, reference, inputs
     assert check(subject, reference, *inputs).status == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF, H, S])
 @pytest.mark.parametrize(
     ("reference", "shapes"),
@@ -136,6 +137,7 @@ def test_a_gradient_is_diagnosed_too(unshrunk):
     assert finding.diagnosis == "2.0% too large everywhere"
 
 
+@pytest.mark.slow
 def test_a_bias_in_one_number_shows_across_draws():
     def run(factor):
         return opparity.check_op(torch.dot, times(factor, torch.dot), dtypes=[BF], checks=["forward"], cases=24)

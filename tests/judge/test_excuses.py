@@ -28,6 +28,7 @@ def test_a_right_subject_is_spared_by_its_rule_alone(name, monkeypatch):
     assert without.status in ("fail", "inconclusive") and rule.text not in str(without)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "number"), WRONG)
 def test_a_fault_beside_an_excuse_still_fails(name, number):
     result = TWINS[name].run(TWINS[name].wrong[number])

@@ -15,6 +15,7 @@ def status(subject, reference, *inputs, **settings):
     return opparity.check(subject, *inputs, reference=reference, checks=["forward"], **settings).status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [E4, E5])
 def test_an_operator_without_a_float8_kernel_is_held_to_float32(dtype):
     def run(factor):
@@ -84,6 +85,7 @@ PLAIN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_packed_product_has_a_full_oracle(name):
     def run(factor):

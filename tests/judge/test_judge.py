@@ -106,6 +106,7 @@ def test_rounding_passes(name):
     assert result.status == "pass", result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRONG)
 def test_wrong_values_fail(name):
     assert forward(*WRONG[name]).status == "fail"
@@ -191,6 +192,7 @@ def test_tolerances_replace_the_envelope():
     assert not forward(lambda x: x.exp() * (1 + 2**-22), torch.exp, x, rtol=0, atol=0).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "reference",
@@ -205,6 +207,7 @@ def test_numpy_references(reference, dtype):
     assert forward(lambda x: x.softmax(0), reference, x).status == "fail"
 
 
+@pytest.mark.slow
 def test_functions_may_create_tensors_and_close_over_weights():
     weight = randn(32, 32, seed=3)
 
@@ -285,6 +288,7 @@ def _eager(op, *inputs, **kwargs):
     return opparity.check(op, *inputs, kwargs=kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "subject",
     [
@@ -330,6 +334,7 @@ def test_an_element_that_is_excused_does_not_count_against_a_near_miss():
     assert airy() in SPARED and airy(-2.041694e38) in SPARED
 
 
+@pytest.mark.slow
 def test_an_intermediate_at_the_limit_may_round_past_it():
     """This seed gives RAdam a float16 gradient of 65504, which it multiplies by 0.1 and then divides by it."""
     result = opparity.check_op("optim.RAdam", cases=48, seed=51)
@@ -347,6 +352,7 @@ def test_an_error_that_only_overflow_explains_says_so():
     assert "range" not in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "inputs", "kwargs"),
     [
@@ -370,6 +376,7 @@ def test_eager_is_not_blamed_where_nothing_is_defined(op, inputs, kwargs):
     assert _eager(op, *map(torch.tensor, inputs), **kwargs).status in SPARED
 
 
+@pytest.mark.slow
 def test_a_precision_granted_to_recurrent_layers_reaches_their_products(monkeypatch):
     class Coarse(nn.RNN):
         def forward(self, x):

@@ -46,6 +46,7 @@ def named(result):
     return [(finding.op, finding.module, finding.direction) for finding in result.findings]
 
 
+@pytest.mark.slow
 def test_every_faulty_layer_is_named_and_identical_ones_share_a_graph(plant):
     plant(gelu=[12])
     result = opparity.locate(Tapered([12, 16, 12]), torch.randn(3, 8), target=FAULTY)
@@ -58,6 +59,7 @@ def test_every_faulty_layer_is_named_and_identical_ones_share_a_graph(plant):
     assert "a bug and not rounding" in result.notes[0]
 
 
+@pytest.mark.slow
 def test_a_wrong_backward_needs_backward(plant):
     plant(backward=[12])
     model, x = Tapered([12]), torch.randn(3, 8)
@@ -67,6 +69,7 @@ def test_a_wrong_backward_needs_backward(plant):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_a_fusion_fault_is_found_beside_an_operator_fault(plant):
     plant(epsilon=[16], fusion=[12])
     result = opparity.locate(Tapered([12, 16, 12]), torch.randn(3, 8), target=FAULTY)
@@ -122,6 +125,7 @@ class Awkward(nn.Module):
         return Output(hidden, {"best": best.values + torch.arange(3, device=ids.device), "where": best.indices})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lengths", "expected"), [([], []), ([12], [("nn.functional.gelu", "act", "forward")])])
 def test_a_model_that_cannot_be_traced(plant, lengths, expected):
     plant(gelu=lengths)
@@ -182,6 +186,7 @@ def test_real_tensors_are_kept_only_when_random_ones_hide_the_fault(plant, monke
     assert finding.repro.with_suffix(".bin").exists() == sidecar
 
 
+@pytest.mark.slow
 def test_a_function_that_calls_a_model_under_autocast(plant):
     plant(nan=[12])
     model = Tapered([12])
@@ -204,6 +209,7 @@ def test_wrong_use():
         calls.check()
 
 
+@pytest.mark.slow
 def test_a_training_loop_is_harvested(plant):
     plant(backward=[12])
     model = Tapered([12, 12])
@@ -245,6 +251,7 @@ def make_inputs():
 """
 
 
+@pytest.mark.slow
 def test_the_command_line_on_a_device(command, tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     done = command("locate", "model.py", "--device", "toy", "--import", "model.py", "--backward", "--json")
@@ -263,6 +270,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_calls_of_a_script_on_the_command_line(command, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     done = command("check", "--from", "train.py", "--json")

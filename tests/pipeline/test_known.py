@@ -123,6 +123,7 @@ def test_what_an_entry_covers(scope, failure, covered):
     assert scope.covers(*failure) is covered
 
 
+@pytest.mark.slow
 def test_the_entry_states_the_trigger(first, written):
     (finding,), (entry,) = first.findings, written
     assert (entry.op, entry.target, entry.check, entry.dtype) == (
@@ -148,6 +149,7 @@ def test_with_its_entries_a_run_passes_and_shrinks_nothing(home, first, written,
     assert "settings from here" in result.notes
 
 
+@pytest.mark.slow
 def test_a_known_edge_case_does_not_hide_a_wrong_result(home, written):
     result = run(home, "also_wrong_when_long", written)
     assert result.counts[Status.KNOWN]
@@ -156,6 +158,7 @@ def test_a_known_edge_case_does_not_hide_a_wrong_result(home, written):
     assert re.fullmatch(r"only when: x has 4\d or more elements", finding.trigger)
 
 
+@pytest.mark.slow
 def test_a_crash_is_hidden_only_by_an_entry_that_names_it(home, tmp_path):
     result = run(home, "also_crashes", [ANY], tmp_path / "run", cases=100)
     assert [finding.status for finding in result.findings] == ["crash"]
@@ -170,6 +173,7 @@ def test_a_known_hang_still_stops_the_search(home):
     assert any("stopped early" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_entries_cover_the_failures_that_were_set_aside(home, tmp_path, monkeypatch):
     monkeypatch.setattr(failures, "FIRST_OF_A_KIND", 1)
     monkeypatch.setattr(failures, "FIRST_OF_A_SORT", 1)
@@ -232,6 +236,7 @@ def test_a_folder_from_before_known_failures_gives_entries_too():
     assert covered == {(finding.op, finding.dtype) for finding in open_run([folder]).result.findings} != set()
 
 
+@pytest.mark.slow
 def test_resume_alone_goes_by_the_folder(home, first, tmp_path, command):
     shutil.copytree(home / "first", tmp_path / "run")
     (tmp_path / "opparity.toml").write_text("seed = broken")

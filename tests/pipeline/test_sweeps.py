@@ -31,7 +31,7 @@ from opparity._store.reading import open_run
 from opparity._store.records import Entry, Shard
 from opparity._workers import process
 
-pytestmark = pytest.mark.xdist_group("sweeps")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sweeps")]
 
 PRELUDE = """
 import os, pathlib, tempfile, time, torch

@@ -18,7 +18,7 @@ import opparity
 from opparity._profile import traces
 
 pytest.importorskip("nvtx")
-pytestmark = pytest.mark.xdist_group("annotate")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("annotate")]
 
 
 class Range(NamedTuple):

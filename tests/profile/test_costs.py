@@ -27,6 +27,7 @@ def counts(function, op):
     return row.flops, row.bytes
 
 
+@pytest.mark.slow
 def test_every_functional_operator_has_a_cost_both_ways_and_keeps_its_results():
     covered = set()
     for name, dtype, reference in references(variants=4):

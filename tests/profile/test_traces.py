@@ -275,6 +275,7 @@ def test_a_trace_is_read_without_torch(command, trace):
     assert not [line for line in run.stderr.splitlines() if line.endswith(" torch")]
 
 
+@pytest.mark.slow
 def test_a_script_runs_as_main_and_keeps_its_rows_when_it_fails(command, tmp_path):
     (tmp_path / "sizes.py").write_text("WIDTH = 3")
     (tmp_path / "train.py").write_text(

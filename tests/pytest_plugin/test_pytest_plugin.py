@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from paths import DEVICES, ROOT
 
-pytestmark = pytest.mark.xdist_group("plugin")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("plugin")]
 
 BACKEND = f"""
 import ctypes, sys

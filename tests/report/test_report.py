@@ -192,6 +192,7 @@ def test_markup_stays_text(tmp_path, report):
     assert status == 1 and HOSTILE in out and "\x1b" not in out
 
 
+@pytest.mark.slow
 def test_a_job_summary_fits(tmp_path):
     assert markdown.summary(open_details([large_run(tmp_path / "large")])).count("| **") == 300
     wordy = {f"op{n}": failing(finding(f"op{n}", "é" * 3000)) for n in range(600)}
@@ -273,6 +274,7 @@ def make_inputs():
 """
 
 
+@pytest.mark.slow
 def test_locate_leaves_a_report_among_other_files(command, report, tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "run.json").write_text("mine")
@@ -285,6 +287,7 @@ def test_locate_leaves_a_report_among_other_files(command, report, tmp_path):
     assert "softplus" in run.repro(run.findings[0]) and (tmp_path / "run.json").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_workload_leaves_a_report(command, tmp_path):
     (tmp_path / "train.py").write_text("import torch\ntorch.ones(5, 3).cumsum(1)")
     assert command("check", "--from", "train.py", "--out", "out").returncode == 0

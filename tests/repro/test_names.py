@@ -62,6 +62,7 @@ def test_quoted_text_and_attributes_are_not_renamed():
     assert names.renamed(text, {"x": "y", "y": "x"}) == "y after the call, result['a x'], result.x, |x| > 2 and x2"
 
 
+@pytest.mark.slow
 def test_message_call_trigger_and_repro_agree_on_names_that_the_script_uses_too():
     def subject(result, x, max):
         return result * x + (x - x.detach()) * (max.size(0) > 4) * torch.einsum("x y -> y x", max).sum()

@@ -112,6 +112,7 @@ def places_in(value):
         yield from places_in(item)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["results.jsonl", model.FILE])
 def test_odd_values_under_a_good_checksum_are_refused_or_shown(tmp_path, name):
     """As another tool might write them."""

@@ -9,6 +9,8 @@ from torch._dynamo import register_backend
 
 import opparity
 
+pytestmark = pytest.mark.slow
+
 GRAPHS = []
 
 

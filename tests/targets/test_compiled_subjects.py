@@ -67,6 +67,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_compiled_subject_is_held_to_its_eager_self(way):
     def check(backend):
@@ -78,6 +79,7 @@ def test_a_compiled_subject_is_held_to_its_eager_self(way):
     assert check(off_by_a_tenth).findings[0].check == "forward"
 
 
+@pytest.mark.slow
 def test_the_gradients_of_a_compiled_modules_weights_are_compared():
     module, x = Gate(), torch.ones(3, 4, dtype=torch.float32)
     result = opparity.check(torch.compile(module, backend="aot_eager"), x, reference=module)

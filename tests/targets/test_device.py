@@ -10,7 +10,7 @@ from paths import DEVICES
 
 SCRIPT = DEVICES / "planted_faults.py"
 FAULTS = [node.name for node in ast.parse(SCRIPT.read_text()).body if getattr(node, "decorator_list", None)]
-pytestmark = pytest.mark.xdist_group("device")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("device")]
 
 
 @pytest.fixture(scope="module")

@@ -28,6 +28,8 @@ from opparity._pipeline import findings
 from opparity._targets import registry
 from opparity._targets.dtensor.spmd import exact_summand
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("cloudpickle")
 
 

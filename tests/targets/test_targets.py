@@ -18,6 +18,8 @@ from opparity._checks.subject import for_inputs
 from opparity._targets import registry
 from opparity._targets.base import Batch, Unsupported
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = {"compile:BACKEND": "compile:aot_eager", "dtensor:N": "dtensor:2", "dtensor:RxC": None}
 RUNTIMES = ["onnxruntime", "openvino", "executorch"]
 

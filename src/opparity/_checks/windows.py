@@ -16,13 +16,14 @@ from opparity._checks.cuts import Cut, Indices
 from opparity._checks.reference import LiveReference
 from opparity._core.settings import Settings
 from opparity._judge.comparison import Window, slack_of
-from opparity._judge.evidence import WIDTH, Evidence
+from opparity._judge.evidence import WIDTH, Evidence, Tier
 from opparity._judge.judge import Part, Verdict, judge
 from opparity._judge.screening import Screen
 
 FEWEST_ELEMENTS = 2**19
 """A value with more is judged through windows."""
 _SAMPLE, _POINTWISE_SAMPLE, _WINDOW = 2**12, 2**14, 2**17
+_TIERS: tuple[Tier, ...] = ("quick", "with_internals")
 _SHARE = 0.75
 """Of the error that the sample's typical element is allowed. An element that is closer to eager's is right."""
 
@@ -99,14 +100,22 @@ class Windows:
         return replace(verdict, deviation=deviation, difference=difference), evidence
 
     def _limit(self, screen: Screen, sample: Indices, evidence: Evidence) -> float:
+        """The distance from eager that needs no evidence, by the cheapest envelope that covers every element."""
         exact = evidence.values.get(self._slot)
         if exact is None or not inexact(self._got.dtype):
             return 0
-        allowed = slack_of(exact, self._got.dtype) + WIDTH * evidence.spread(self._slot, "with_internals")
-        ratios = allowed.flatten() / screen.sizes(self._positions(sample))
-        ratios = ratios[ratios.isfinite() & (exact.flatten() != 0)]
-        # A pointwise element has no row to say how large its terms are, so the least that any is allowed counts.
-        return _SHARE * ratios.quantile(0.02 if self._cut.pointwise else 0.5).item() if len(ratios) else 0
+        slack, sizes = slack_of(exact, self._got.dtype).flatten(), screen.sizes(self._positions(sample))
+
+        def limit(allowed: torch.Tensor) -> float:
+            ratios = (allowed / sizes)[(allowed / sizes).isfinite() & (exact.flatten() != 0)]
+            # A pointwise element has no row to say how large its terms are, so the least that any is allowed counts.
+            return _SHARE * ratios.quantile(0.02 if self._cut.pointwise else 0.5).item() if len(ratios) else 0
+
+        found = limit(slack)
+        for tier in _TIERS:
+            if screen.largest > found:
+                found = limit(slack + WIDTH * evidence.spread(self._slot, tier).flatten())
+        return found
 
     def _positions(self, indices: Indices) -> torch.Tensor:
         """In the flattened value."""

@@ -33,6 +33,10 @@ class Screen:
                 self._column_totals += distances.sum(0)
         self._row_totals = torch.cat(rows) if rows else None
 
+    @property
+    def largest(self) -> float:
+        return max(self._largest)
+
     def furthest(self, axis: int, count: int) -> torch.Tensor:
         """The indices of this axis whose elements differ most on average."""
         if self._row_totals is None or len(self._shape) == 1:

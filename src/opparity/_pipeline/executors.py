@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from opparity._cases.case import Case
 from opparity._checks.assess import digest, failed
 from opparity._checks.errors import died
 from opparity._checks.outcome import Outcome
@@ -63,7 +64,11 @@ class InProcessExecutor:
         step = 1 if self.context.target.batch_size == 1 else len(request.items)
         while len(outcomes) < len(request.items) and time.monotonic() < request.until:
             outcomes += self.context.evaluate(replace(request, items=request.items[len(outcomes) :][:step]))
-        return outcomes + [_LATE] * (len(request.items) - len(outcomes))
+        # A generated case that was never drawn is no loss, and a variant of the user's own call is.
+        late = replace(_LATE, status=Status.INCONCLUSIVE)
+        return outcomes + [
+            filed(late, item) if isinstance(item, Case) else _LATE for item in request.items[len(outcomes) :]
+        ]
 
     def call(self, method: Callable[..., Returned], *args: Any, **kwargs: Any) -> Returned:
         return method(self.context, *args, **kwargs)

@@ -44,11 +44,12 @@ def result_of(
     if unfinished:
         gaps = [f"the run is not complete: {len(unfinished)} of {len(tallies)} to go ({abridged(unfinished)})"]
 
+    too_late = settings.time_limit is not None and not any(counts.values())
     if (stale and settings.fail_on_stale) or any(fails_run(finding, settings.fail_on) for finding in findings):
         status = Status.FAIL
     elif counts[Status.ERROR]:
         status = Status.ERROR
-    elif not (accepted or unfinished or counts[Status.INCONCLUSIVE]):
+    elif not (accepted or unfinished or counts[Status.INCONCLUSIVE] or too_late):
         status = Status.UNSUPPORTED
     else:
         status = Status.PASS if accepted and not gaps else Status.INCONCLUSIVE
