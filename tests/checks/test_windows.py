@@ -11,8 +11,14 @@ import torch.nn.functional as F
 from rich.console import Console
 
 import opparity
+from opparity._checks import subject as subjects
 from opparity._core import progress
+from opparity._core.settings import Settings
+from opparity._pipeline.pipeline import Pipeline
+from opparity._pipeline.sources import Source
+from opparity._pipeline.suites import Live
 from opparity._reference import live
+from opparity._report.terminal import Terminal
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
 
@@ -200,3 +206,15 @@ def test_a_function_shows_progress_on_a_terminal_after_a_while(quiet, shown, mon
     monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
     assert opparity.check_op(torch.neg, checks=["forward"], cases=200)
     assert ("/200" in screen.getvalue()) == shown
+
+
+def test_an_interrupt_shows_the_failures_that_are_not_findings_yet():
+    def subject(x):
+        if x.numel() < 5:
+            raise KeyboardInterrupt
+        return x + 1
+
+    screen, source = io.StringIO(), Source(live=subjects.for_inputs(subject, [torch.zeros(5)], {}, torch.clone, 0))
+    with pytest.raises(KeyboardInterrupt):
+        Pipeline(Settings(checks=frozenset({opparity.Check.FORWARD})), emit=Terminal(screen)).run([Live(source)])
+    assert "subject: 1 failing case so far, such as result[0]: got 1, expected 0" in screen.getvalue()

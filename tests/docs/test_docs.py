@@ -73,6 +73,13 @@ def test_the_examples_of_checking_your_own_code(capsys, scratch_catalog, unconfi
     assert "PASS" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_the_example_of_large_inputs(capsys):
+    (example,) = examples(ROOT / "docs" / "large.md")
+    exec(example, {})
+    assert "PASS" in capsys.readouterr().out
+
+
 def shell(line, folder):
     """It must exit as its comment says, or else with 0."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -15,22 +15,20 @@ import torch
 from opparity._aten.precision import grants
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case
-from opparity._cases.layouts import overlaps
-from opparity._cases.observation import Slot, as_tensor, identical
+from opparity._cases.observation import as_tensor
 from opparity._checks import errors
 from opparity._checks.assess import assess, digest, failed, first_mismatch
-from opparity._checks.calls import Call
 from opparity._checks.graph import Graph
 from opparity._checks.outcome import Mismatch, Outcome
-from opparity._checks.reference import LiveReference, Rejected, run_reference
+from opparity._checks.pending import Pending, References, Refusal, out_of_scope, writes_to_overlap
+from opparity._checks.reference import LiveReference, Rejected
 from opparity._checks.runs import Run
 from opparity._checks.severity import Retry
 from opparity._checks.subject import Subject
-from opparity._checks.trial import Reference, Trial, live_evidence
+from opparity._checks.trial import Reference, Trial
 from opparity._core.errors import out_of_memory, summary
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
-from opparity._judge.evidence import Evidence
 from opparity._reference.oracles import engines_off
 from opparity._targets.base import Died, Refused, Target, Unsupported
 from opparity._targets.eager import is_eager, is_plain_eager
@@ -46,50 +44,6 @@ _TRIES = 3
 _RERUNS = {Check.RNG, Check.REPEAT}
 """The checks that run the subject again on the values of its graph."""
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
-
-
-@dataclass
-class Pending:
-    """A case that the reference has run and the target has not."""
-
-    position: int
-    asked: Case
-    subject: Subject
-    reference: Reference
-
-    @property
-    def graph_key(self) -> tuple[Any, ...]:
-        case, op = self.reference.case, self.subject.op
-        return (
-            self.subject.function,
-            op and op.defined_part,
-            case.signature,
-            tuple(t.values for t in case.state.values()),
-        )
-
-
-@dataclass
-class Refusal:
-    """An invalid call that the reference has rejected, as the subject must."""
-
-    case: Case
-    error: BaseException
-
-
-class References:
-    """Where a runner gets what the reference makes of each case. These run it; a replay's read it from goldens."""
-
-    live = True
-
-    def run(self, subject: Subject, case: Case, device: str) -> Reference:
-        """Raises `Rejected`."""
-        return run_reference(subject, case, device)
-
-    def as_compared(self, run: Run) -> Run:
-        return run
-
-    def evidence(self, trial: Trial) -> Evidence:
-        return live_evidence(trial)
 
 
 class Runner:
@@ -173,7 +127,7 @@ class Runner:
             return Refusal(case, error)
         if case.invalid is not None:
             return Outcome(None, reason="the reference accepts it")
-        if _writes_to_overlap(reference):
+        if writes_to_overlap(reference):
             return Outcome(None, reason="it writes to elements that overlap")
         if reference.case is not case and (reason := out_of_scope(subject, reference.case)):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
@@ -400,35 +354,3 @@ def _fewer_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, *older)
-
-
-def out_of_scope(subject: Subject, case: Case) -> str | None:
-    """Why the user's implementation never promised this call."""
-    if case.program is not None:
-        return None
-    signed = case.construction or case
-    if subject.signature is not None:
-        try:
-            subject.signature.bind(*signed.args, **signed.kwargs)
-        except TypeError as error:
-            return f"the implementation's signature does not take it ({error})"
-    if subject.only is not None:
-        plain = replace(case, form="function", backward=None, producer=None)
-        tensors = InputBuffers.of(plain).fresh().tensors
-        try:
-            wanted = Call(subject.only, plain, ()).direct(*(tensors[name] for name in plain.arguments))
-        except (TypeError, IndexError) as error:
-            return f"`only` does not take it ({summary(error, 100)})"
-        if not wanted:
-            return "`only` rejects it"
-    return None
-
-
-def _writes_to_overlap(reference: Reference) -> bool:
-    """The result of that is undefined, and PyTorch does not always notice."""
-    for name, spec in reference.case.tensors.items():
-        if spec.given is None and overlaps(spec.shape, spec.geometry.strides):
-            after = as_tensor(reference.eager.seen.get(Slot("input", name)))
-            if after is not None and not identical(after, reference.values[name]):
-                return True
-    return False

@@ -8,8 +8,9 @@ from opparity._aten.precision import AllowedPrecision
 from opparity._cases.case import Case
 from opparity._cases.observation import as_tensor
 from opparity._checks.outcome import Outcome
+from opparity._checks.pending import References
 from opparity._checks.reference import Rejected, run_reference
-from opparity._checks.runner import References, Runner, Watch
+from opparity._checks.runner import Runner, Watch
 from opparity._checks.runs import Run
 from opparity._checks.subject import Subject
 from opparity._checks.trial import Trial, evidence_from

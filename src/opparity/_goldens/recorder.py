@@ -10,8 +10,9 @@ from opparity._aten.precision import AllowedPrecision
 from opparity._cases.case import Tensor
 from opparity._checks.assess import digest
 from opparity._checks.outcome import Outcome
+from opparity._checks.pending import Pending, Refusal
 from opparity._checks.reference import CallConvention, LiveReference, stage
-from opparity._checks.runner import Pending, Refusal, Runner, Watch
+from opparity._checks.runner import Runner, Watch
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
 from opparity._checks.trial import evidence_from
