@@ -49,6 +49,8 @@ class Windows:
 
     def verdict(self, measure: bool) -> Verdict | None:
         """None if the value has to be judged as a whole."""
+        if not self._cut.pointwise and all(self._cut.shape[axis] == n for axis, n in self._lengths.items()):
+            return None
         try:
             return self._verdict(measure)
         except _NotApart:
