@@ -72,3 +72,41 @@ def test_a_result_that_is_mostly_open_has_not_been_judged():
         lambda x: x + 0, torch.tensor([math.nan, math.nan, 1]), reference=torch.sign, checks=["forward"]
     )
     assert (result.status, len(result.differences)) == ("inconclusive", 1)
+
+
+def verdicts(reference, subjects, *inputs, check="forward"):
+    return [opparity.check(each, *inputs, reference=reference, checks=[check]) for each in subjects]
+
+
+def test_a_shape_that_rounding_decides_excuses_no_other_output():
+    def kept(x, factor=1.0):
+        return x[x.sqrt() > 3].sum(), x * factor
+
+    def other_sum(x):
+        return kept(x)[0] * 1.5, x * 1.0
+
+    spared, blamed = verdicts(kept, [other_sum, lambda x: kept(x, 2.0)], torch.arange(1.0, 11))
+    assert (spared.status, blamed.status) == ("inconclusive", "fail")
+    assert RULES["other-course"].text in str(spared)
+
+
+@torch.library.custom_op("excuses::careless", mutates_args=())
+def careless(x: torch.Tensor) -> torch.Tensor:
+    """Doubles its input, but in float32 it adds 1 to the first element."""
+    return x * 2 + (x.dtype == torch.float32) * (torch.arange(len(x)) == 0)
+
+
+def test_eagers_own_fault_excuses_only_its_own_elements():
+    subjects = [lambda x, at=at: careless(x) + (torch.arange(9) == at) / 8 for at in (0, 1)]
+    spared, blamed = verdicts(careless, subjects, torch.linspace(1, 2, 9))
+    assert (spared.status, blamed.status) == ("inconclusive", "fail")
+    assert RULES["eager-wrong"].text in str(spared)
+
+
+def test_a_second_derivative_may_be_slightly_off_and_no_more():
+    def curved(factor):
+        return lambda x: x.exp() + (x - x.detach()).square() * x.detach().exp() * (factor - 1) / 2
+
+    spared, blamed = verdicts(torch.exp, [curved(1.001), curved(1.5)], torch.linspace(1, 2, 9), check="gradient")
+    assert (spared.counts["fail"], spared.counts["inconclusive"], blamed.status) == (0, 1, "fail")
+    assert RULES["second-derivative"].text in str(spared)
