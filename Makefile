@@ -36,6 +36,7 @@ docs: $(VENV)/.dev
 # One at a time, or larger: make bench BENCH="inductor --operators 12"
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py $(BENCH)
+	$(if $(BENCH),,$(BIN)/python benchmarks/sizes.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@
 Whenever rules spare a value, it is judged again without each of them. A value that then fails counts for that rule: as
 a false alarm if the subject is right, and as a hidden fault if it is wrong. Besides the suites of `score.py` there are
 `eager` and `decomposed`, which sweep the catalog on PyTorch's kernels and on its decompositions, and count as right.
+Only verdicts count, so no failure is shrunk and no repro is run.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import torch
 import opparity
 from opparity._catalog import lookup
 from opparity._checks import trial as trials
+from opparity._explain.causes import Cause, Explainer, Trigger
 from opparity._judge import judge
 from opparity._judge.rules import RULES
 
@@ -62,18 +64,19 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", default=[*score.SUITES, *SWEEPS])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cases", type=int, default=24, help="for each operator of a sweep")
-    options, account, totals = parser.parse_args(), Account(), []
+    options, account = parser.parse_args(), Account()
     suites = score.SUITES | {name: functools.partial(sweep, target, options.cases) for name, target in SWEEPS.items()}
     with (
         mock.patch.object(trials, "judge", account.judge),
         mock.patch.object(judge, "Excusing", account.excusing),
         mock.patch("opparity._pipeline.findings.confirm", return_value=None),
+        mock.patch.object(Explainer, "_explain", lambda self, failure: Cause(failure, Trigger())),
     ):
         for suite in options.suites:
             try:
                 cases, hits = list(suites[suite](score.HERE, options.seed)), 0
             except ImportError as error:
-                totals.append(f"{suite}: not run, because it needs {error.name}")
+                print(f"{suite}: not run, because it needs {error.name}")
                 continue
             for name, trial, wanted in cases:
                 got = score.answer(trial, options.seed)
@@ -82,9 +85,10 @@ def main():
                 account.close_case(suite, got, wanted)
                 if got not in wanted:
                     print(suite, score.line(name, got, wanted), flush=True)
-            totals.append(f"{suite}: {hits} of {len(cases)}")
-    print("", *totals, "", sep="\n")
-    print("| Rule | False alarms prevented | Right twins that need it | Values hidden in caught faults | Faults lost |")
+            print(f"{suite}: {hits} of {len(cases)}", flush=True)
+    print(
+        "\n| Rule | False alarms prevented | Right twins that need it | Values hidden in caught faults | Faults lost |"
+    )
     print("|---|---|---|---|---|")
     for rule in RULES:
         counts = (account.counts[rule, column] for column in ("alarms", "twins", "values", "lost"))

@@ -138,6 +138,8 @@ class Errors:
             typical = (seen / chance).nan_to_num(0, 0, 0).square().flatten(1).mean(1).sqrt().clamp(min=1)
             chance = torch.maximum(seen, chance * typical.view(-1, *[1] * count.ndim))
         size = others[2].clamp(min=_SIZE if self.narrow else _WIDE_SIZE)
+        # Errors that are larger than the envelope's also vary more.
+        chance[2] *= _SIZE
         return torch.stack([shared[0] + others[0], shared[1] + others[1], size]) + _deviates(count.numel()) * chance
 
     def _past_limit(

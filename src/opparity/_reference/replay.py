@@ -228,6 +228,9 @@ class Replay:
                 values = self._round(values, converted)
             if meaning.normalises and name in _FOLDED and self._style.gain:
                 values = self._noise.relative(values, self._inner_unit(node))
+            if name == "query" and inner > _SINGLE and values.numel():
+                # A row's largest scores may be rounded to half precision, which moves them as a factor on it would.
+                values = values * self._noise.absolute(torch.ones_like(values[..., :1]), 1.5 * inner)
             values = self._noise.relative(values, amount)
             if meaning.dense and inexact(values.dtype):
                 return self._noise.absolute(values, amount * _row_size(node, values))
