@@ -72,8 +72,8 @@ def test_a_damaged_file_is_named_and_the_run_folder_agrees(done):
     assert json.loads(done["report"].stdout).items() <= said.items()
 
 
-def test_an_argument_that_asks_for_too_much_memory_only_raises(done):
-    assert json.loads(done["greedy"].stdout)["counts"]["known"] == 1
+def test_an_argument_that_asks_for_too_much_memory_is_named_as_that(done):
+    assert "the subject ran out of memory" in done["greedy"].stdout
 
 
 @pytest.mark.parametrize(
