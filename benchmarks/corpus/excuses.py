@@ -183,6 +183,14 @@ add(
     lambda x: -(-x).sort(descending=True).values,
     lambda x: x + 0,
 )
+add(
+    "sorted_nan_before_an_infinity",
+    "nan-order",
+    lambda x: x.sort().values,
+    [[[NAN, -INF], [2, -INF]]],
+    lambda x: x.gather(1, x.nan_to_num(-INF).argsort(stable=True)),
+    lambda x: x + 0,
+)
 
 
 def plain_softmax(x):
@@ -293,6 +301,16 @@ add(
     regrouped,
     lambda x: x.sum(1) * torch.tensor([-1, 1]),
     at(1, INF, regrouped),
+)
+add(
+    "gradient_of_a_sum_in_another_order",
+    "overflow-order",
+    lambda x: (x.sum(1) * 1e-38).tanh() * 1e30,
+    [[[3e38, -3e38, 3e38, -2e38], [1e38, -2e37, 3e37, -4e37]]],
+    lambda x: (regrouped(x) * 1e-38).tanh() * 1e30,
+    steeper(torch.tensor([-1, 1]), lambda x: (x.sum(1) * 1e-38).tanh() * 1e30),
+    steeper(torch.tensor([3, 1]), lambda x: (x.sum(1) * 1e-38).tanh() * 1e30),
+    check="gradient",
 )
 add(
     "product_in_another_order",

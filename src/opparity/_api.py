@@ -2,7 +2,9 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -18,13 +20,16 @@ from opparity._core.errors import UsageError
 from opparity._core.result import Result
 from opparity._core.settings import Keywords, Settings, settings_from
 from opparity._locate.harvesting import Collector, Workload
-from opparity._locate.locating import Model
-from opparity._pipeline import limits
+from opparity._locate.sensitivity import Sensitivity
+from opparity._locate.suites import suites_for
+from opparity._models import files
+from opparity._pipeline import limits, model_files
 from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
 from opparity._pipeline.suites import Live, Suite
 
 Function = Callable[..., Any]
+File = str | PathLike[str]
 
 
 class Checker:
@@ -32,23 +37,30 @@ class Checker:
 
     def check(
         self,
-        subject: Function,
+        subject: Function | File,
         *inputs: Any,
         kwargs: Mapping[str, Any] | None = None,
         reference: Function | None = None,
         checks: Iterable[str] | None = None,
+        vary: bool | Iterable[str] | None = None,
+        only: Callable[..., bool] | None = None,
+        overwrites: Iterable[int | str] = (),
+        backward_once: bool = False,
         **settings: Unpack[Keywords],
     ) -> Result:
         """Run a function or module on the target with these inputs, and judge it against `reference`.
 
+        The subject may also be the path of an .onnx, OpenVINO .xml or .pt2 file, which needs a reference.
         The reference is by default the subject itself in eager. Unless `checks` says otherwise, the same
         values are also tried in other layouts and with gradients. The caller's tensors, module and
         random state come back untouched.
+
+        `vary` is True, or some of "sizes", "values", "scalars", "parameters" and "calls": other calls are then made
+        from this one. `only`, the arguments that it `overwrites`, and `backward_once` say what it does not promise.
         """
-        chosen = self._settings(settings, device_of(subject, inputs, kwargs), checks=checks)
-        limits.refuse_large("the subject", (inputs, kwargs, subjects.state_of(subject)))
-        live = subjects.for_inputs(subject, inputs, {} if kwargs is None else kwargs, reference, chosen.seed)
-        return self._run(live, chosen)
+        chosen = self._settings(settings, device_of(subject, inputs, kwargs), checks=checks, vary=vary)
+        live = _subject(subject, inputs, kwargs, reference, chosen)
+        return self._run(subjects.with_contract(live, only, overwrites, backward_once), chosen)
 
     def check_op(
         self,
@@ -74,16 +86,23 @@ class Checker:
 
     def assert_parity(
         self,
-        subject: Function,
+        subject: Function | File,
         *inputs: Any,
         kwargs: Mapping[str, Any] | None = None,
         reference: Function | None = None,
         checks: Iterable[str] | None = None,
+        vary: bool | Iterable[str] | None = None,
+        only: Callable[..., bool] | None = None,
+        overwrites: Iterable[int | str] = (),
+        backward_once: bool = False,
         **settings: Unpack[Keywords],
     ) -> Result:
         """`check`, raising AssertionError unless it passes."""
         __tracebackhide__ = True
-        result = self.check(subject, *inputs, kwargs=kwargs, reference=reference, checks=checks, **settings)
+        own: Any = {"checks": checks, "vary": vary, "only": only, "overwrites": overwrites}
+        result = self.check(
+            subject, *inputs, kwargs=kwargs, reference=reference, backward_once=backward_once, **own, **settings
+        )
         return self._conclude(result)
 
     def _settings(self, keywords: Mapping[str, Any], device: str = "cpu", **own: Any) -> Settings:
@@ -92,7 +111,7 @@ class Checker:
         return settings_from({**keywords, "device": device if given is None else given}, **own)
 
     def _run(self, subject: Subject, settings: Settings) -> Result:
-        return _run(Live(Source(live=subject), named=True), settings)
+        return _run([Live(Source(live=subject), named=True)], settings)
 
     def _conclude(self, result: Result) -> Result:
         __tracebackhide__ = True
@@ -106,20 +125,53 @@ check, check_op, assert_parity = _checker.check, _checker.check_op, _checker.ass
 
 
 def locate(
-    model: Function,
+    model: Function | File,
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
+    reference: Function | None = None,
+    names: Mapping[str, str] | None = None,
     **settings: Unpack[Keywords],
 ) -> Result:
     """Judge a model on the target, and name every operator at fault with its module, line and direction.
 
     Each operator is also judged on its own, fed the reference's inputs. `backward` covers the backward pass.
+
+    With a `reference`, it names each place where the model, or a model file, parts from that other model. The two are
+    lined up by their values, and `names` may map paths in the reference to those in the model. A `budget` is the
+    relative error that a model which is lossy on purpose may have.
     """
     chosen = _checker._settings(settings, device_of(model, inputs, kwargs))
-    limits.refuse_large("the model", (inputs, kwargs, subjects.state_of(model)))
-    subject = subjects.for_inputs(model, inputs, {} if kwargs is None else kwargs, None, chosen.seed)
-    return _run(Model(Source(live=subject), bool(backward)), chosen)
+    subject = _subject(model, inputs, kwargs, reference, chosen)
+    return _run(suites_for(Source(live=subject), subject, chosen, bool(backward), names), chosen)
+
+
+def sensitivity(
+    model: Function, *inputs: Any, kwargs: Mapping[str, Any] | None = None, dtype: torch.dtype | str = torch.bfloat16
+) -> Sensitivity:
+    """Measure which modules of a float32 model cannot take bfloat16, float16 or a float8.
+
+    The result prints as a table. Its `rows` are the worst first, and `keep(budget)` lists the modules to leave wide.
+    """
+    if files.is_path(model):
+        raise UsageError("sensitivity takes a PyTorch model, not a model file.")
+    with undisturbed("cpu"):
+        return Sensitivity(_subject(model, inputs, kwargs, None, Settings()), dtype)
+
+
+def _subject(
+    subject: Any,
+    inputs: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    reference: Function | None,
+    settings: Settings,
+) -> Subject:
+    limits.refuse_large("the subject", (inputs, kwargs, subjects.state_of(subject)))
+    kwargs = {} if kwargs is None else kwargs
+    if not files.is_path(subject):
+        return subjects.for_inputs(subject, inputs, kwargs, reference, settings.seed)
+    with undisturbed("cpu"):
+        return model_files.subject_of(Path(subject), inputs, kwargs, reference, settings, Path(subject).name)
 
 
 class Harvest:
@@ -135,7 +187,7 @@ class Harvest:
         """Check each call on the target, with its shapes, strides and dtypes."""
         if self._collector.active:
             raise UsageError("The calls are still being collected. Check them after the `with` block.")
-        return _run(Workload(self._collector.calls), settings_from(settings))
+        return _run([Workload(self._collector.calls)], settings_from(settings))
 
 
 @contextlib.contextmanager
@@ -146,14 +198,14 @@ def harvest() -> Iterator[Harvest]:
         yield Harvest(collector)
 
 
-def device_of(subject: Function, inputs: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
+def device_of(subject: Any, inputs: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
     tensors = [*tensors_in((inputs, kwargs)), *subjects.state_of(subject).values()]
     return next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
 
 
-def _run(suite: Suite, settings: Settings) -> Result:
+def _run(suites: Sequence[Suite], settings: Settings) -> Result:
     with undisturbed(settings.device), progress.after_a_while() as bar:
-        return Pipeline(settings, emit=bar).run([suite])
+        return Pipeline(settings, emit=bar).run(suites)
 
 
 @contextlib.contextmanager

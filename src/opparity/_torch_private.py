@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +20,21 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # The default wraps the handler in a way that imports Dynamo, which takes a second.
         return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(type(value) is torch.Tensor and is_zero_tensor(value) for value in args) and not op.is_view:
+            # A mode runs below the layer that gives these their memory, and a kernel would read a null pointer.
+            args = [_with_memory(value) for value in args]
+        return self.dispatch(op, args, kwargs or {})
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def _with_memory(value: Any) -> Any:
+    if type(value) is torch.Tensor and is_zero_tensor(value):
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+    return value
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
@@ -94,6 +111,50 @@ class Parameter(NamedTuple):
     type: str
 
 
+def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Calls an operator's kernel for this device, past any dispatch mode."""
+    key = getattr(torch.DispatchKey, device.type.upper(), torch.DispatchKey.PrivateUse1)
+    return op.redispatch(torch.DispatchKeySet(key), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def silent_vmap_fallback() -> Iterator[None]:
+    """`vmap` warns from C++, where no filter reaches, of each operator that it loops over."""
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def transforms_unwound() -> Iterator[None]:
+    """A traced graph that raises inside a transform leaves its level open, and no other could be entered after it."""
+    forward_ad, functorch = torch.autograd.forward_ad, torch._C._functorch
+    level, depth = forward_ad._current_level, functorch.get_dynamic_layer_stack_depth()
+    transforms: Any = sys.modules["torch._functorch.eager_transforms"]
+    nesting = transforms.JVP_NESTING
+    try:
+        yield
+    except Exception:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        transforms.JVP_NESTING = nesting
+        forward_ad._current_level = level
+        with contextlib.suppress(RuntimeError):
+            torch._C._exit_dual_level(level=level + 1)
+        raise
+
+
+def exported_enum(kind: str, number: int) -> Any:
+    """A `scalar_type`, `layout` or `memory_format`, by its number in a saved program."""
+    serialize = importlib.import_module("torch._export.serde.serialize")
+    return getattr(serialize, f"_SERIALIZE_TO_TORCH_{'DTYPE' if kind == 'scalar_type' else kind.upper()}")[number]
+
+
+def custom_operator_name(function: Any) -> str | None:
+    return function._qualname if isinstance(function, torch.library.CustomOpDef) else None
+
+
 def op_name(op: Any) -> str:
     """The name with its namespace and without the overload, such as `aten::add_`."""
     return op._schema.name
@@ -105,6 +166,23 @@ def parameters(op: Any) -> tuple[Parameter, ...]:
         Parameter(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out, str(a.type))
         for a in op._schema.arguments
     )
+
+
+def keyword_only(op: Any) -> list[bool]:
+    return [argument.kwarg_only for argument in op._schema.arguments]
+
+
+def aten_overloads() -> tuple[list[str], set[str], set[str]]:
+    """All that the dispatcher has, those that are neither composite nor `out=`, and Core ATen's among the latter."""
+    every, kernels, core = [], set(), set()
+    for name in sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")):
+        packet, _, variant = name.removeprefix("aten::").partition(".")
+        every.append(str(op := getattr(getattr(torch.ops.aten, packet), variant or "default")))
+        composite = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+        if not (composite or any(parameter.is_out for parameter in parameters(op))):
+            kernels.add(every[-1])
+            core |= {every[-1]} if torch.Tag.core in op.tags else set()
+    return every, kernels, core
 
 
 def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -204,25 +282,43 @@ def never_compiled(function: Any, callees: bool = True) -> Any:
     return function
 
 
-def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.ExitStack:
-    """Until the result is closed, autograd.Functions run inside `with around(name, is_backward)`."""
+def through_custom_functions(through: Callable[..., Any]) -> contextlib.ExitStack:
+    """Until the result is closed, `through(cls, apply, args, kwargs)` makes each call of an autograd.Function."""
     # Up to 2.13, `Function.apply` looks its base's up on every call, so one that was bound earlier is caught too.
     # From 2.14 it is the C++ method itself.
-    native, node = vars(torch._C._FunctionBase)["apply"], torch.autograd.function.BackwardCFunction
+    native = vars(torch._C._FunctionBase)["apply"]
     direct = vars(torch.autograd.Function)["apply"] is native
     base = torch.autograd.Function if direct else torch.autograd.function._SingleLevelFunction
 
     def forward(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return through(cls, native.__get__(None, cls), args, kwargs)
+
+    undo = contextlib.ExitStack()
+    setattr(base, "apply", classmethod(never_compiled(forward, callees=False)))  # noqa: B010 (mypy refuses `=`)
+    undo.callback(*((setattr, base, "apply", native) if direct else (delattr, base, "apply")))
+    return undo
+
+
+def public_apply(cls: Any, native: Callable[..., Any]) -> Callable[..., Any]:
+    """What `cls.apply` is outside `through_custom_functions`, which gave the `native` one."""
+    return cls.apply if cls.apply.__module__ != __name__ else native
+
+
+def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.ExitStack:
+    """Until the result is closed, autograd.Functions run inside `with around(name, is_backward)`."""
+
+    def forward(cls: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with around(cls.__name__, False):
-            return native.__get__(None, cls)(*args, **kwargs)
+            return apply(*args, **kwargs)
 
     def backward(self: Any, original: Callable[..., Any], *args: Any) -> Any:
         with around(type(self).__name__, True):
             return original(self, *args)
 
-    undo = contextlib.ExitStack()
-    setattr(base, "apply", classmethod(never_compiled(forward, callees=False)))  # noqa: B010 (mypy refuses `=`)
-    undo.callback(*((setattr, base, "apply", native) if direct else (delattr, base, "apply")))
+    undo, node = (
+        through_custom_functions(never_compiled(forward, callees=False)),
+        torch.autograd.function.BackwardCFunction,
+    )
     for name in {"apply", "apply_boxed"} & set(vars(node)):
         undo.callback(setattr, node, name, original := vars(node)[name])
         setattr(node, name, functools.partialmethod(never_compiled(backward, callees=False), original))
@@ -230,8 +326,8 @@ def around_custom_functions(around: Callable[[str, bool], Any]) -> contextlib.Ex
 
 
 @contextlib.contextmanager
-def compiled_calls() -> Iterator[list[int]]:
-    """Lists how many graphs ran in each call of the user's torch.compile wrappers."""
+def compiled_calls(at_first: Callable[[], Any] = lambda: None) -> Iterator[list[int]]:
+    """Lists how many graphs ran in each call of the user's torch.compile wrappers, and announces the first call."""
     graphs: list[int] = []
     frames: Any = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None:
@@ -246,6 +342,8 @@ def compiled_calls() -> Iterator[list[int]]:
             if graphs and any(name.startswith("__compiled_fn") for name in caller.f_code.co_names):
                 graphs[-1] += 1
         elif not caller.f_globals.get("__name__", "").startswith(("torch._higher_order_ops", "torch.nn.attention")):
+            if not graphs:
+                at_first()
             graphs.append(0)
         return original(callback)
 
@@ -356,6 +454,25 @@ def compile_backend(name: str) -> Callable[..., Any]:
 
 def inductor_backend(options: Mapping[str, Any], dynamic: bool) -> Callable[..., Any]:
     return torch._TorchCompileInductorWrapper(None, dict(options), dynamic)
+
+
+@contextlib.contextmanager
+def cpp_kernels_from(make: Callable[[Sequence[str], str], Callable[..., None]]) -> Iterator[None]:
+    """Inductor hands `make` each C++ kernel's argument types and source, those of the backward pass too."""
+    from torch._functorch import config
+    from torch._inductor.async_compile import AsyncCompile
+
+    with (
+        mock.patch.object(AsyncCompile, "cpp_pybinding", staticmethod(make)),
+        config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
+def build_cpp_kernel(types: Sequence[str], source: str) -> Callable[..., None]:
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    return CppPythonBindingsCodeCache.load_pybinding(types, source)
 
 
 def inductor_mode(mode: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
 from opparity._pipeline import plan
 from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline.executors import InProcessExecutor
 from opparity._pipeline.sources import Source
 
 NATIVE = dict(lookup.native())
@@ -30,7 +31,7 @@ def outcomes_of(entry, keys) -> list[Outcome]:
         RunContext(Settings(checks=frozenset({Check.FORWARD, Check.LAYOUT, Check.GRADIENT}))),
         Source(entry.name),
     )
-    made = plan.for_op(source, entry, bench, None)
+    made = plan.for_op(source, entry, InProcessExecutor(bench), None)
     assert made.space is not None, f"{entry.name} has no call that runs"
     return bench.evaluate(Request(source, made.checks, keys, made.space))
 

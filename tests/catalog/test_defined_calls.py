@@ -120,6 +120,7 @@ def test_a_bridged_result_may_differ_where_it_is_open(name, subject):
 
 
 @pytest.mark.skipif(not opinfo.available(), reason="needs the opinfo extra")
+@pytest.mark.slow
 def test_a_copy_of_a_view_need_not_take_strides_that_a_view_rejects():
     result = opparity.check_op("view_copy", lambda x, size: x.view(size).clone(), dtypes=["float32"], cases=120)
     assert result.ok, result

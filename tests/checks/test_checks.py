@@ -55,6 +55,24 @@ def test_cotangents_come_in_several_layouts():
     assert "the incoming gradient is transposed" in finding.trigger
 
 
+@pytest.mark.parametrize(("dtype", "narrow"), [(torch.float32, torch.half), (torch.float64, torch.float32)])
+def test_a_backward_pass_that_narrows_the_incoming_gradient(dtype, narrow, unconfirmed):
+    def checked(through):
+        subject = with_backward(torch.neg, lambda ctx, grad, x: -grad.to(through).to(dtype))
+        return opparity.check(subject, randn(4).to(dtype), reference=torch.neg, checks=["gradient"], shrink=False)
+
+    assert checked(dtype).ok and only_finding(checked(narrow)).severity == "imprecise"
+
+
+@pytest.mark.parametrize("value", [1.0, 1e30])
+def test_hardswish_may_not_give_any_number_at_minus_infinity(value, unconfirmed):
+    def subject(x):
+        return torch.nn.functional.hardswish(x).masked_fill(x.isinf(), value)
+
+    x, reference = torch.tensor([-torch.inf, 1, 4, 2]), torch.nn.functional.hardswish
+    assert opparity.check(subject, x, reference=reference, checks=["forward"], shrink=False).status == "fail"
+
+
 def test_subsets_of_inputs_take_a_gradient():
     def backward(ctx, grad, x, y):
         return grad * y, grad * x * ctx.needs_input_grad[0]

@@ -14,6 +14,7 @@ from torch import nn
 import opparity
 from opparity._cases import tree
 from opparity._checks import flags
+from opparity._core.settings import Settings
 from opparity._pipeline import user_files
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
@@ -316,7 +317,7 @@ def test_the_callers_default_dtype_holds_for_the_subject_alone():
 
 def load(tmp_path, text):
     (file := tmp_path / "model.py").write_text(f"import torch\nmake_inputs = lambda: (torch.ones(4),)\n{text}")
-    return user_files.subject_in(file, "fn", None, file.name, 0, False)
+    return user_files.subject_in(file, "fn", None, file.name, Settings(), False)
 
 
 def test_a_files_flags_belong_to_it(tmp_path):

@@ -218,3 +218,33 @@ def test_an_interrupt_shows_the_failures_that_are_not_findings_yet():
     with pytest.raises(KeyboardInterrupt):
         Pipeline(Settings(checks=frozenset({opparity.Check.FORWARD})), emit=Terminal(screen)).run([Live(source)])
     assert "subject: 1 failing case so far, such as result[0]: got 1, expected 0" in screen.getvalue()
+
+
+def test_a_large_forward_only_kernel_is_noted_and_a_large_wrong_gradient_fails():
+    x = randn(2**21 + 1)
+    result = opparity.check(lambda x: x.detach().exp(), x, reference=torch.exp)
+    assert result.ok and any("forward-only" in note for note in result.notes)
+    result = opparity.check(lambda x: x.exp() + (x - x.detach()), x, reference=torch.exp, shrink=False)
+    assert [finding.check for finding in result.findings] == ["gradient"]
+
+
+@pytest.mark.slow
+def test_a_heavy_module_that_writes_to_its_weights_is_still_caught():
+    class Decaying(torch.nn.Linear):
+        def forward(self, x):
+            result = super().forward(x)
+            self.weight.data[-1, -1] += 1
+            return result
+
+    right, wrong = torch.nn.Linear(4096, 2049), Decaying(4096, 2049)
+    wrong.load_state_dict(right.state_dict())
+    before, checks = right.weight.clone(), ["forward", "mutation", "repeat"]
+    assert opparity.check(right, randn(1, 4096), target="export", checks=checks).ok
+    result = opparity.check(wrong, randn(1, 4096), reference=right, checks=checks, shrink=False)
+    assert [finding.check for finding in result.findings] == ["mutation"]
+    assert torch.equal(right.weight, before)
+
+
+def test_an_oracle_device_that_does_not_exist_is_refused():
+    with pytest.raises(opparity.UsageError, match="'warp' cannot be used"):
+        opparity.check(torch.exp, randn(3), oracle_device="warp")

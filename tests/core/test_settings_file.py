@@ -87,6 +87,11 @@ def test_a_typed_import_is_found_from_the_working_folder_or_from_home(tmp_path, 
 def test_the_sample_and_the_manual_have_every_key():
     manual = (SAMPLE.parents[3] / "docs" / "settings.md").read_text()
     document = tomllib.loads(CLEAN)
+    plain = {"oracle_device": "cuda", "budget": 0.1}
+    later = plain | {"vary": ["sizes"], "conventions": ["index_dtype"], "refusals": ["no kernel"]}
+    read = {"vary": {"sizes"}, "conventions": {"index_dtype"}, "refusals": ("no kernel",)}
+    assert schema.settings_of(later) == plain | read
+    document |= later
     assert document.keys() == schema._SETTINGS.keys()
     assert tuple(document["known"][0]) == schema.ENTRY_KEYS
     assert [word for word in (*document, *schema.ENTRY_KEYS, *TRAITS) if f"`{word}`" not in manual] == []

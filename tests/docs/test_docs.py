@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from urllib.parse import unquote
 
+import option_table
 import pytest
 import rule_table
 from paths import ROOT
@@ -59,24 +60,40 @@ def test_the_table_of_rules_is_current():
     assert "| `ties` |" in page and page == rule_table.rewritten(page), "make docs"
 
 
+def test_the_page_of_options_is_current():
+    page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
+    assert "| `--vary`" in page and page == option_table.page(), "make docs"
+
+
 @pytest.mark.slow
 def test_the_readme_example_finds_what_the_readme_says(capsys, unconfirmed):
-    (example,) = examples(ROOT / "README.md")
-    exec(example, {})
-    assert "|x| <" in capsys.readouterr().out
+    names = {}
+    for example in examples(ROOT / "README.md"):
+        exec(example, names)
+    names["test_log1p"]()
+    assert "only when: x.shape[1] is not a multiple of 32\n" in (printed := capsys.readouterr().out)
+    assert printed.count("FAIL: 1 finding") == 2 and "tanh approximation" in printed
+    assert "zero everywhere" not in printed and "call    nn.functional.gelu\n" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "said"), [("pairs", "an epsilon of 0.001 where"), ("frameworks", "PASS")])
+def test_the_examples_of_a_page(capsys, unconfirmed, page, said):
+    exec("\n".join(examples(ROOT / "docs" / f"{page}.md")), {})
+    assert said in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_examples_of_varying(capsys, unconfirmed):
+    for example in examples(ROOT / "docs" / "vary.md"):
+        exec(example, {})
+    assert "is not a multiple of 32" in capsys.readouterr().out
 
 
 @pytest.mark.slow
 def test_the_examples_of_checking_your_own_code(capsys, scratch_catalog, unconfirmed):
     for example in examples(ROOT / "docs" / "your-code.md"):
         exec(example, {})
-    assert "PASS" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_example_of_large_inputs(capsys):
-    (example,) = examples(ROOT / "docs" / "large.md")
-    exec(example, {})
     assert "PASS" in capsys.readouterr().out
 
 
@@ -91,8 +108,34 @@ def shell(line, folder):
     return done.stdout
 
 
+OPENINGS = {
+    "goldens": "PASS",
+    "judge": "too large",
+    "large": "PASS",
+    "locate": "PASS",
+    "profile": "optimiser (AdamW)",
+    "programs": "PASS",
+    "random": "FAIL: 1 finding",
+    "reports": "0 regressions",
+    "sweeps": "PASS",
+    "targets": "PASS",
+    "triage": "edge only when: x has a NaN",
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["check-my-kernel", "bring-up-a-device", "trust-an-export"])
+@pytest.mark.parametrize("page", OPENINGS)
+def test_the_example_that_opens_a_page(page, tmp_path, capsys, unconfirmed):
+    language, text = BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())[0]
+    if language == "python":
+        exec(text, {})
+    else:
+        print(*(shell(line, tmp_path) for line in text.splitlines()))
+    assert OPENINGS[page] in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["check-my-kernel", "bring-up-a-device", "trust-an-export", "port-a-model"])
 def test_a_how_to_page_works_from_top_to_bottom(name, tmp_path, monkeypatch, unconfirmed):
     """A Python block that starts with a file's name is saved. A plain block is what the last command printed."""
     if name == "trust-an-export":

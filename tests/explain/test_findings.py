@@ -55,6 +55,7 @@ class TestTriggers:
         finding = only_finding(search("maximum", faulty(torch.maximum, when), dtypes=["float32"]))
         assert (finding.check, finding.trigger) == ("layout", "only when: y has a storage offset")
 
+    @pytest.mark.slow
     def test_two_causes_stay_apart_and_keep_their_ids_across_seeds(self):
         def impl(x):
             return x.tanh().nan_to_num(0) if x.is_floating_point() else x.tanh() + 1

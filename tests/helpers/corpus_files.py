@@ -10,5 +10,5 @@ CORPUS = ROOT / "benchmarks" / "corpus"
 
 def load(name):
     if str(CORPUS) not in sys.path:
-        sys.path.append(str(CORPUS))
+        sys.path.insert(0, str(CORPUS))
     return importlib.import_module(name)

@@ -11,7 +11,7 @@ from corpus_files import CORPUS, load
 import opparity
 from opparity._judge import tiles
 
-sys.path.append(str(CORPUS / "precision"))
+sys.path.insert(0, str(CORPUS / "precision"))
 kernels = load("kernels")
 BF, H, S = kernels.BF, kernels.H, kernels.S
 A, B = kernels.ab(BF, 64, 512, 64)
@@ -114,6 +114,33 @@ def test_an_error_as_large_as_the_resolution_is_caught(reference, shapes, dtype,
     assert resolution < 200 * torch.finfo(dtype).eps
     for sign in (1, -1):
         assert check(times(1 + sign * resolution, reference), reference, *inputs).status == "fail"
+
+
+def folded_norm(x, weight, bias):
+    return F.batch_norm(x, torch.zeros_like(bias), torch.ones_like(bias), weight, bias)
+
+
+def sampled(x, grid):
+    return F.grid_sample(x, grid.tanh(), align_corners=False)
+
+
+def second_moment(average, gradient, beta=0.999):
+    return average.abs() * 1e-4 * beta + gradient.square() * (1 - beta)
+
+
+@pytest.mark.parametrize(
+    ("reference", "fault", "shapes", "dtype"),
+    [
+        (folded_norm, lambda x, w, b: folded_norm(x, w * 1.03, b), [(64, 32), (32,), (32,)], BF),
+        (folded_norm, lambda x, w, b: folded_norm(x, w, b * 0.9), [(64, 32), (32,), (32,)], BF),
+        (sampled, lambda x, g: sampled(x, g.flip(-1)), [(2, 4, 5, 5), (2, 9, 9, 2)], BF),
+        (second_moment, lambda a, g: second_moment(a, g, 0.999001), [(512,), (512,)], S),
+    ],
+)
+def test_a_fault_beside_an_allowance_for_a_kernels_insides_fails(reference, fault, shapes, dtype, unshrunk):
+    inputs = [torch.randn(shape, generator=torch.manual_seed(n)).to(dtype) for n, shape in enumerate(shapes)]
+    assert check(times(1, reference), reference, *inputs).status == "pass"
+    assert check(fault, reference, *inputs).status == "fail"
 
 
 def test_shrinking_keeps_the_diagnosis_of_the_whole_call():

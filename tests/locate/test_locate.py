@@ -78,6 +78,7 @@ def test_a_fusion_fault_is_found_beside_an_operator_fault(plant):
     assert "class Parameters" not in result.findings[0].repro.read_text()
 
 
+@pytest.mark.slow
 def test_a_half_precision_model_too_deep_to_judge_whole(plant):
     class Noisy(nn.Module):
         def __init__(self):
@@ -141,7 +142,7 @@ def test_a_replay_gives_each_operator_what_the_model_gave_it():
     model, seen = Awkward(), []
     ids = torch.tensor([1, 4, 2])
     subject = subjects.for_inputs(model, (), {"ids": ids, "scale": 2.0}, None, 0)
-    trace, _ = trace_of(subject, subject.case)
+    trace = trace_of(subject, subject.function, subject.case).trace
     model.head.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     model(ids=ids, scale=2.0)
     (head,) = [operation for operation in trace.operations if operation.place.module == "head"]
@@ -156,7 +157,7 @@ def test_only_live_activations_are_kept(monkeypatch):
         return sum(type(item) is torch.Tensor and item.shape == (37, 3) for item in gc.get_objects())
 
     subject = subjects.for_inputs(nn.Sequential(*(nn.Tanh() for _ in range(40))), (torch.randn(37, 3),), {}, None, 0)
-    trace, _ = trace_of(subject, subject.case)
+    trace = trace_of(subject, subject.function, subject.case).trace
     assert [alive() for _ in trace.replay(trace.operations[-1:])] <= [3]
     monkeypatch.setattr(parts, "_BYTES_AT_ONCE", 37 * 3 * 4 * 8)
     assert [len(chunk) for chunk in parts._chunks(trace, [trace.operations])] == [8] * 5

@@ -151,7 +151,8 @@ def outcomes(folder):
     root = ElementTree.fromstring(junit.render(open_details([folder])).encode())
     found = {case.get("name"): case[0].tag.replace("system-out", "pass") for case in root.iter("testcase")}
     for element in (root, root[0]):
-        totals = [int(element.get(name)) for name in ("tests", "failures", "errors", "skipped")]
+        assert (element.get("skipped") is None) == (element.tag == "testsuites")
+        totals = [int(element.get(name) or root[0].get(name)) for name in ("tests", "failures", "errors", "skipped")]
         assert totals == [len(found), *map(list(found.values()).count, ("failure", "error", "skipped"))]
     return found
 

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from paths import HELPERS
 from run_folders import HOSTILE, MODEL_SAMPLE, cell, failing, finding, hostile_run, large_run, script_of, write_run
 
 from opparity._report import html
@@ -175,3 +176,20 @@ def test_text_has_enough_contrast(show, small, scheme):
 
     assert min(max(map(light, pair)) / min(map(light, pair)) for pair in pairs) >= 4.5
     assert (light(pairs[0][1]) > 0.5) == (scheme == "light")
+
+
+def test_two_models_stand_side_by_side_and_fit_1200_pixels(show, command, tmp_path):
+    (tmp_path / "port.py").write_text(
+        f"import sys; sys.path.insert(0, {str(HELPERS)!r})\nfrom two_models import *\n"
+        "reference = Original()\nfn = spoiled(Port(reference), {'a_long_name_for_the_blocks.1.act': 'activation'})\n"
+        "make_inputs = lambda: (IDS,)\n"
+    )
+    assert command("locate", "port.py", "--out", "out", _OPPARITY_CONFIRMING="1").returncode == 1
+    page = show(open_details([tmp_path / "out"]))
+    page.set_viewport_size({"width": 1200, "height": 800})
+    row = page.locator("#model tbody tr:has(.fail)")
+    expect(row).to_contain_text("layers.1.gelu")
+    expect(row).to_contain_text("a_long_name_for_the_blocks.1.act")
+    expect(page.locator("#model path.so-far")).to_have_count(1)
+    assert page.locator("#model .stops").evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert row.locator(".remark").bounding_box()["x"] + row.locator(".remark").bounding_box()["width"] <= 1200

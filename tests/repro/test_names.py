@@ -93,6 +93,7 @@ def scaling(factor):
 
 
 @pytest.mark.usefixtures("unconfirmed")
+@pytest.mark.slow
 def test_functions_of_one_name_get_their_own_ids_wherever_their_lines_are():
     def id_of(function):
         (finding,) = opparity.check(function, torch.rand(3), reference=F.relu, checks=["forward"]).findings

@@ -49,3 +49,31 @@ def test_the_command_line_loads_a_device_and_its_repro_does_too(command, tmp_pat
     assert (finding["device"], finding["repro_confirmed"]) == ("toy", True)
     assert finding["trigger"] == "only when: x has a storage offset"
     assert report["counts"]["unsupported"] > 0
+
+
+ORACLE = f"""
+import json, sys
+sys.path.insert(0, {str(DEVICES)!r})
+import torch, toy_device, opparity
+
+doubles = []
+
+def outcome(change):
+    def mm(op, a, b):
+        doubles.append(a.dtype == torch.float64)
+        return change(op(a.double().flip(1), b.double().flip(0))).to(a.dtype)
+
+    toy_device.KERNELS["mm"], doubles[:] = mm, []
+    a, b = torch.randn(2, 48, 48, generator=torch.manual_seed(0))
+    result = opparity.check(torch.mm, a, b, device="toy", oracle_device="toy", checks=["forward"], shrink=False)
+    return result.status, sum(doubles)
+
+print(json.dumps([outcome(lambda product: product), outcome(lambda product: product * 1.01)]))
+"""
+
+
+def test_the_oracle_uses_a_device_only_while_its_float64_agrees_with_the_cpu():
+    printed = subprocess.check_output([sys.executable, "-c", ORACLE], timeout=300)
+    (healthy, runs), (faulty, vetted) = json.loads(printed)
+    assert (healthy, faulty) == ("pass", "fail")
+    assert runs > 6 > vetted > 0

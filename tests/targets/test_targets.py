@@ -73,7 +73,10 @@ def smooth(x, y):
     return {"sum": z, "pair": (z * x, None)}
 
 
-@pytest.mark.parametrize("name", installed(*filter(None, (EXAMPLES.get(name, name) for name in registry.entries()))))
+OF_TENSORS = [name for name in registry.entries() if not name.startswith(("jax", "mlx", "oneflow"))]
+
+
+@pytest.mark.parametrize("name", installed(*filter(None, (EXAMPLES.get(name, name) for name in OF_TENSORS))))
 def test_conformance(name, capfd):
     x, y = values(4, 3), values(3)
     result = opparity.check(smooth, x, y, target=name, checks=["forward"])

@@ -25,6 +25,8 @@ class AllowedPrecision:
     matmul: float = 0
     convolution: float = 0
     rnn: float = 0
+    accumulation: float = 0
+    """Of the partial sums of a float16 product."""
     working: float = 0
     """For a reference that may widen its inputs, where the subject need not follow it."""
 
@@ -93,12 +95,15 @@ def rms(values: torch.Tensor, axes: tuple[int, ...] | None = None) -> torch.Tens
 def grants(precision: Precision | None, device: str) -> tuple[AllowedPrecision, list[str]]:
     """What is granted on this device, and a sentence about each grant."""
     kind = torch.device(device).type
-    units = dict.fromkeys(("everywhere", "matmul", "convolution", "rnn"), 0.0)
+    units = dict.fromkeys(("everywhere", "matmul", "convolution", "rnn", "accumulation"), 0.0)
     notes = []
     for operators, flag in _flags(kind).items():
         if flag in _FLAG_UNITS:
             units[operators] = _FLAG_UNITS[flag]
             notes.append(f"PyTorch's flags allow {flag} in float32 {operators} on {kind}, so that precision is granted")
+    if kind == "cuda" and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        units["accumulation"] = unit(torch.float16)
+        notes.append("PyTorch's flags let float16 products accumulate in float16 on cuda, so that is granted")
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         notes.append(f"autocast to {torch.get_autocast_dtype(kind)} is on")
         # On the CPU the reference runs under the same autocast, and the oracle sees its casts.
@@ -113,6 +118,8 @@ def grants(precision: Precision | None, device: str) -> tuple[AllowedPrecision, 
 def _flags(device_type: str) -> dict[str, str]:
     cuda, cudnn, onednn = (getattr(torch.backends, name) for name in ("cuda", "cudnn", "mkldnn"))
     owners = {"cuda": (cuda, cudnn), "cpu": (onednn, onednn)}.get(device_type)
+    if device_type == "xpu" and onednn.allow_tf32:
+        return dict.fromkeys(("matmul", "convolution"), "tf32")
     if owners is None:
         return {}
     blas, engine = owners

@@ -142,7 +142,11 @@ def at_non_finite(call: Call) -> Iterator[Choice]:
 
 def sorted_nan(call: Call) -> Iterator[Choice]:
     """A composite that sorts, such as nanquantile, may have a rule for NaN of its own."""
-    return at_nan(call) if call.returned else iter(())
+    if call.returned and (masks := call.reached(torch.isnan)):
+        # No finite stand-in for a NaN moves an infinity from the end of its row.
+        rows, values = call.first.isnan().any(call.arguments["dim"], keepdim=True), call.results[0]
+        ends = values.isinf() & (rows if rows.dim() == values.dim() else rows.reshape(values.shape))
+        yield from call.anything([None if mask is None else mask | ends for mask in masks])
 
 
 def nan_in_count(call: Call) -> Iterator[Choice]:

@@ -1,6 +1,6 @@
 """Real tensors for a case, with its strides, offsets and aliasing, and poison in the gaps."""
 
-import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -39,12 +39,15 @@ class InputBuffers:
         storage = self.specs[name].storage
         return name if storage is None else storage
 
-    def fresh(self, device: str = "cpu") -> Inputs:
+    def fresh(self, device: str = "cpu", names: Collection[str] | None = None) -> Inputs:
+        """Of the named tensors, or of all."""
+        specs = self.specs if names is None else {name: self.specs[name] for name in names}
+        wanted = self.buffers if names is None else {self.key(name): self.buffers[self.key(name)] for name in names}
         staying = {self.key(name) for name, spec in self.specs.items() if spec.on_host or device == "cpu"}
-        buffers = {key: flat.clone() if key in staying else flat.to(device) for key, flat in self.buffers.items()}
+        buffers = {key: flat.clone() if key in staying else flat.to(device) for key, flat in wanted.items()}
         made: dict[tuple[object, ...], torch.Tensor] = {}
         tensors = {}
-        for name, spec in self.specs.items():
+        for name, spec in specs.items():
             identity = (self.key(name), spec.shape, spec.geometry, spec.requires_grad)
             if identity not in made:
                 made[identity] = view(buffers[self.key(name)], spec).detach().requires_grad_(spec.requires_grad)
@@ -65,7 +68,7 @@ class InputBuffers:
             self.buffers[key] = values.view(-1)
             return
         if key not in self.buffers:
-            self.buffers[key] = torch.full((spec.geometry.extent,), poison(spec.dtype), dtype=spec.dtype)
+            self.buffers[key] = poisoned(spec.geometry.extent, spec.dtype)
         distinct = tuple(slice(1 if stride == 0 else None) for stride in spec.geometry.strides)
         view(self.buffers[key], spec)[distinct].copy_(values[distinct])
 
@@ -75,11 +78,13 @@ def view(buffer: torch.Tensor, spec: Tensor) -> torch.Tensor:
     return buffer.as_strided(spec.shape, strides, offset)
 
 
-def poison(dtype: torch.dtype) -> float:
-    """What fills the gaps, so that reading one shows."""
-    if dtype.is_floating_point or dtype.is_complex:
-        return math.nan
-    return True if dtype == torch.bool else 113
+def poisoned(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Elements that spoil what reads them. Signalling NaNs also show a write of their own value times anything."""
+    bits = {torch.float16: 0x7D01, torch.bfloat16: 0x7FA1, torch.float32: 0x7FA00001, torch.float64: 0x7FF4 << 48}
+    if (real := dtype.to_real()) not in bits:
+        return torch.full((count,), torch.nan if dtype.is_floating_point else 113, dtype=dtype, device="cpu")
+    words = {2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize]
+    return torch.full((count * dtype.itemsize // real.itemsize,), bits[real], dtype=words, device="cpu").view(dtype)
 
 
 def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -1,7 +1,8 @@
 """A case: one call, as frozen data that workers, the shrinker and repros all share."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -14,11 +15,17 @@ HUGE = 2**31
 """Tensors with more elements are generated only on request, and get a weaker judge."""
 LARGE = 2**20
 """A call whose arguments have more elements is shrunk in size before anything else, and is run only a few times."""
+COSTLY = 2**21
+"""A user's call with more gets one variant of each kind, and few repetitions."""
+_HEAVY = 2**23
 
 Form = Literal["function", "method", "inplace", "out"]
 Producer = Literal["neg", "clone"]
 Data = TypeVar("Data", "Case", "Tensor")
 BackwardMode = Literal["plain", "twice", "second", "checkpoint", "reentrant"]
+TransformKind = Literal["dual", "jvp", "jvp twice", "vmap", "autocast"]
+Axes = tuple[tuple[str, int], ...]
+"""Axes of a case's arguments that must have one length, each by its tensor's name."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +146,26 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class Transform:
+    kind: TransformKind
+    """`dual` is forward mode with dual tensors, and `jvp` is the same through `torch.func`."""
+    axes: tuple[int | None, ...] = ()
+    """For each argument, where `vmap` puts its batch axis. None if it is not batched, or has no tangent."""
+    scaled: tuple[bool, ...] = ()
+    """For each argument, whether the samples of its batch differ."""
+    dtype: torch.dtype | None = None
+
+    @property
+    def has_tangents(self) -> bool:
+        return self.kind not in ("vmap", "autocast")
+
+    @property
+    def outside(self) -> bool:
+        """Whether it stands around a compiled function, as its callers write it, and is not compiled with it."""
+        return self.kind in ("dual", "autocast")
+
+
+@dataclass(frozen=True)
 class Case:
     op: str
     args: tuple[Any, ...] = ()
@@ -166,6 +193,17 @@ class Case:
     """This is the very call that the user gave, which must be judged for the run to pass."""
     untied: bool = field(default=False, compare=False, repr=False)
     """Triage has resized one axis apart from others of its length, so the shapes may no longer fit together."""
+    transform: Transform | None = field(default=None, repr=False)
+    history: tuple["Case", ...] = field(default=(), repr=False)
+    """The calls that the same artefact has had before, none of which has a history. It was built for the first."""
+    after_a_write: bool = field(default=False, repr=False)
+    """The caller has written to the results of the previous call."""
+    example: "Case | None" = field(default=None, compare=False, repr=False)
+    """The user's call from which it was varied."""
+    ties: tuple[Axes, ...] = field(default=(), compare=False, repr=False)
+    """The groups of axes that the reference lets change."""
+    guarded: bool = field(default=False, compare=False, repr=False)
+    """Every tensor that the subject gets or allocates lies between guard zones."""
 
     @cached_property
     def arguments(self) -> dict[str, Tensor]:
@@ -204,13 +242,38 @@ class Case:
         return self.elements > LARGE
 
     @property
+    def heavy(self) -> bool:
+        """Whether a module's state is so large that copies of it, and reruns in float64, are kept few."""
+        return sum(tensor.numel for tensor in self.state.values()) > _HEAVY
+
+    @property
     def huge(self) -> bool:
         return any(tensor.numel > HUGE for tensor in self.tensors.values())
 
     @cached_property
     def signature(self) -> str:
         """Everything but the values. Cases with one signature can share a compiled graph."""
-        return repr(replace(self, seed=0, backward=self.backward and Backward(mode=self.backward.mode)))
+        own = repr(replace(self, seed=0, backward=self.backward and Backward(mode=self.backward.mode)))
+        if self.transform or self.history:
+            return f"{own} {self.transform} {[earlier.signature for earlier in self.history]} {self.after_a_write}"
+        return own
+
+    @property
+    def scalars(self) -> list[float]:
+        """The Python numbers and flags among the arguments."""
+        return leaves((self.args, self.kwargs), (int, float))
+
+    @property
+    def varied(self) -> bool:
+        return self.example is not None
+
+    @property
+    def origin(self) -> "Case":
+        """The call for which the artefact is built."""
+        return self.history[0] if self.history else self
+
+    def alone(self) -> "Case":
+        return changed(self, history=(), after_a_write=False) if self.history else self
 
     def map(self, change: Callable[[str, Tensor], Tensor]) -> "Case":
         """The case with `change(name, tensor)` in place of each tensor."""
@@ -229,6 +292,21 @@ def changed(original: Data, **changes: Any) -> Data:
     copy, old = object.__new__(type(original)), vars(original)
     vars(copy).update({name: old[name] for name in original.__dataclass_fields__}, **changes)
     return copy
+
+
+def with_scalars(case: Case, values: Mapping[int, float]) -> Case:
+    """The case with other Python numbers, each by its position in `scalars`."""
+    positions = itertools.count()
+    args, kwargs = substitute((case.args, case.kwargs), (int, float), lambda own: values.get(next(positions), own))
+    return changed(case, args=args, kwargs=kwargs)
+
+
+def outline(case: Case, with_numbers: bool) -> str:
+    """What all the calls of one artefact have in common."""
+    call = substitute((case.args, case.kwargs), Tensor, lambda tensor: f"{tensor.dtype} {tensor.ndim}")
+    call = call if with_numbers else substitute(call, (int, float), type)
+    state = {name: tensor.shape for name, tensor in case.state.items()}
+    return repr((case.op, call, state, case.construction, case.program, case.form, case.producer, case.transform))
 
 
 def substitute(value: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:

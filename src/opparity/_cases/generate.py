@@ -9,14 +9,16 @@ import torch
 
 from opparity._cases import case as cases_module
 from opparity._cases import layouts, recipes
-from opparity._cases.case import Backward, BackwardMode, Case, Drawn, Form, Tensor, changed
+from opparity._cases.case import Backward, BackwardMode, Case, Drawn, Form, Tensor, TransformKind, changed, outline
 from opparity._cases.choosers import Chooser, new_coverage
 from opparity._cases.draw import Arguments, Draw
 from opparity._cases.invalid import spoil
+from opparity._cases.transforms import transformed
 
 BALANCED = 400
 """Signatures that are chosen for coverage of pairs. Later ones are independent draws."""
 MOST_ELEMENTS = 300_000
+_MOST_RESIZED = 300
 
 _USUAL = (2, 3, 4, 5, 6, 3, 2, 1)
 _VECTOR = (7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 35)
@@ -63,6 +65,14 @@ class Space:
     """The share of signatures that are made invalid."""
     producers: bool = False
     two_devices: bool = False
+    guarded: bool = False
+    transforms: tuple[TransformKind, ...] = ()
+    """These take turns at the last draw of some signatures."""
+    transform_period: int = 1
+    """One signature in so many has such a draw. Zero stands for every draw of every signature."""
+    last_draw: int = 0
+    resizes: bool = False
+    """The two draws before the last call the graph of the first with other sizes."""
 
 
 class Generator:
@@ -83,6 +93,8 @@ class Generator:
 
     def case(self, key: Key) -> Case:
         structure = self._signature(key.signature)
+        if (other := self._derived(structure, key)) is not None:
+            return other
         case = self._revalue(structure, key)
         if case.invalid is None:
             # Draws differ only in their values, so the signature is spelled out once for all of them.
@@ -91,7 +103,41 @@ class Generator:
 
     def replay(self, choices: Mapping[str, int]) -> Case:
         """The call that these decisions give, with normal values."""
-        return self._decide(Chooser(choices))
+        case = self._decide(Chooser(choices))
+        if number := choices.get("transform"):
+            return self._transformed(case, number) or case
+        if number := choices.get("resize"):
+            other = self._resized(case, number)
+            return replace(other, history=(case,)) if other else case
+        return case
+
+    def _derived(self, structure: Case, key: Key) -> Case | None:
+        """The draw, if it is one that is made under a transform or with other sizes, from ordinary values."""
+        space, period = self._space, self._space.transform_period
+        if space.transforms and not period:
+            return self._transformed(self._revalue(structure, key, ordinary=True), 1 + key.signature)
+        if space.transforms and key.draw == space.last_draw and key.signature % period == 1:
+            return self._transformed(self._revalue(structure, key, ordinary=True), 1 + key.signature // period)
+        number = space.last_draw - key.draw
+        if space.resizes and key.draw and number in (1, 2) and (other := self._resized(structure, number)):
+            return replace(self._revalue(other, key, ordinary=True), history=(self.case(Key(key.signature, 0)),))
+        return None
+
+    def _transformed(self, case: Case, number: int) -> Case | None:
+        variant, turn = divmod(number - 1, len(self._space.transforms))
+        found = transformed(case, self._space.transforms[turn], variant)
+        return found and replace(found, choices=(*case.choices, ("transform", number)), measure=False)
+
+    def _resized(self, case: Case, number: int) -> Case | None:
+        """The same call with longer axes: all that can be, or every other one. An axis of 0 or 1 is no symbol."""
+        choices = dict(case.choices)
+        keys = [key for key in choices if key.startswith("size") and 1 < choices[key] < _MOST_RESIZED][::number]
+        found = None
+        for key in keys if case.invalid is None and case.form != "out" else ():
+            other = self._decide(Chooser(choices | {key: choices[key] + 2 * number - 1}))
+            if outline(other, True) == outline(case, True) and other.signature != case.signature:
+                choices, found = dict(other.choices), other
+        return found and replace(found, choices=(*case.choices, ("resize", number)))
 
     def simplest(self, dtype: int, variant: int) -> Case:
         """A small call with ordinary values. Variant 0 has no optional argument."""
@@ -180,6 +226,7 @@ class Generator:
         chooser.pick("values", [1] * (len(recipes.HOSTILE) // 3))
         made = self._arguments(Draw(chooser, dtype, space.dtypes, profile.usual))
         case = Case(self._name, made.args, made.kwargs, made.state, made.construction, made.program)
+        case = changed(case, guarded=True) if space.guarded else case
         if space.invalid == 1 or (space.invalid and chooser.pick("invalid", (1 - space.invalid, space.invalid))):
             return replace(case, invalid="", choices=tuple(chooser.made.items()))
         case = self._with_layouts(self._with_form(self._with_gradient(case, chooser), chooser), chooser)
@@ -225,17 +272,23 @@ class Generator:
             case = replace(case, out_layout=options[chooser.pick("layout:out", [1] * len(options))])
         return case
 
-    def _revalue(self, case: Case, key: Key) -> Case:
+    def _revalue(self, case: Case, key: Key, ordinary: bool = False) -> Case:
         """The first draw of a signature has ordinary values. The others walk through the hostile recipes."""
         rng = random.Random(f"{self._seed}/{self._name}/{key.signature}/{key.draw}")
-        if key.draw == 0 or case.invalid is not None:
+        if key.draw == 0 or ordinary or case.invalid is not None:
             recipe = rng.choice(recipes.ORDINARY)
         else:
             recipe = recipes.HOSTILE[(dict(case.choices)["values"] * 3 + key.draw - 1) % len(recipes.HOSTILE)]
         free = [name for name, tensor in case.arguments.items() if isinstance(tensor.values, Drawn)]
         hostile = free if len(free) < 2 or rng.random() < 0.4 else [rng.choice(free)]
         others = rng.choice(
-            ("normal", "normal", "normal", "positive", rng.choice(recipes.HOSTILE) if key.draw else "wide")
+            (
+                "normal",
+                "normal",
+                "normal",
+                "positive",
+                rng.choice(recipes.HOSTILE) if key.draw and not ordinary else "wide",
+            )
         )
         valued = {name: Drawn(recipe if name in hostile else others, rng.getrandbits(31)) for name in free}
         # Exporters bake a module's state into the graph, so all draws of a signature share it.

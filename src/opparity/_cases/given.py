@@ -44,6 +44,11 @@ def describe(
     return _settle_storages(case), objects
 
 
+def as_given(case: Case) -> Case:
+    """The user's own call. It says what its pass is worth, unless that would take many more runs of a heavy model."""
+    return replace(case, given=True, measure=not case.heavy)
+
+
 def is_dense(value: Any) -> bool:
     """Whether this is an ordinary tensor, whose elements can be stored as bytes."""
     ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided

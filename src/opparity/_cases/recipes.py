@@ -109,7 +109,8 @@ def _limits(dice: Dice, info: Range) -> torch.Tensor:
 
 FLOATING: dict[str, Callable[[Dice, Range], torch.Tensor]] = {
     "normal": lambda dice, _: dice.normal(),
-    "cotangent": lambda dice, _: ((dice.normal() * 4).floor() + 0.5) / 4,
+    # Short in decimal, never zero, and exact in no dtype, so that a backward pass that narrows them shows.
+    "cotangent": lambda dice, _: dice.normal().mul_(4).floor_().div_(4).add_(0.1),
     "wide": lambda dice, _: dice.normal() * 8,
     "positive": lambda dice, _: dice.uniform(0.1, 3),
     "negative": lambda dice, _: -dice.uniform(0.1, 24),

@@ -7,7 +7,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from opparity._catalog import families, opinfo
+from opparity import _torch_private as private
+from opparity._catalog import families, opinfo, overloads
 from opparity._catalog.op import REGISTRY, USER, Op, canonical_name, exists, resolve
 from opparity._core.errors import UsageError, unknown
 
@@ -33,7 +34,32 @@ def native() -> dict[str, Op]:
 def everything() -> dict[str, Op]:
     """With the operators that only OpInfo has, which takes seconds to import."""
     bridged = {name: opinfo.entry(name) for name in opinfo.variants() if name not in native()}
-    return dict(sorted((bridged | native()).items()))
+    swept = (name for name, recipe in overloads.recipes().items() if recipe.swept)
+    derived = {name: entry for name in swept if (entry := _derived(name))}
+    return dict(sorted((bridged | native()).items())) | derived
+
+
+@functools.cache
+def _derived(name: str) -> Op | None:
+    """None if this release of PyTorch lacks the overload, or its entry needs the extra."""
+    recipe = overloads.recipes()[name]
+    if overloads.overload(name) is None or not (recipe.entry in native() or recipe.entry in opinfo.variants()):
+        return None
+    return overloads.entry(name, find(recipe.entry), recipe.donor)
+
+
+def _overload(given: str) -> Op:
+    name = given.replace("::", ".")
+    name = name if name.count(".") > 1 else f"{name}.default"
+    if name in overloads.recipes() and (entry := _derived(name)):
+        return entry
+    if name.count(".") == 2 and overloads.overload(name) is not None and name not in overloads.recipes():
+        raise UsageError(f"opparity has no calls for {name}. Give it inputs of your own, with check or a subject file.")
+    if others := [
+        other for other in overloads.recipes() if other.split(".")[:2] == name.split(".")[:2] and other != name
+    ]:
+        raise UsageError(_hint(f"Name one of its overloads in place of {given}: {', '.join(others)}."))
+    raise unknown("operator", given, overloads.recipes(), _hint("An overload is named as aten.add.Tensor."))
 
 
 def find(op: str | Callable[..., Any]) -> Op:
@@ -41,6 +67,10 @@ def find(op: str | Callable[..., Any]) -> Op:
         return _by_callable(op)
     if entry := native().get(canonical_name(op)):
         return entry
+    name = canonical_name(op).removeprefix("ops.")
+    # OpInfo has a few entries that are spelled as overloads.
+    if name.startswith(("aten.", "aten::")) and not (op.startswith(("ops.", "torch.ops.")) and _in_opinfo(op)):
+        return _overload(name)
     name = opinfo.catalog_name(op)
     if name in native():
         return native()[name]
@@ -49,22 +79,28 @@ def find(op: str | Callable[..., Any]) -> Op:
     raise unknown("operator", op, native() | opinfo.variants(), _hint(_LIST_HINT))
 
 
+def _in_opinfo(name: str) -> bool:
+    return opinfo.catalog_name(name) in opinfo.variants()
+
+
 def select(pattern: str) -> list[Op]:
     """The operators that a name, a glob or an `@family` stands for."""
     if pattern.startswith("@"):
         family = pattern[1:].lower()
         chosen = [entry for entry in native().values() if entry.family == family]
-        if family == opinfo.FAMILY:
-            if not opinfo.available():
-                raise UsageError(_EXTRA_HINT)
+        if family == opinfo.FAMILY and not opinfo.available():
+            raise UsageError(_EXTRA_HINT)
+        if family in (opinfo.FAMILY, overloads.FAMILY):
             chosen = [entry for entry in everything().values() if entry.family == family]
         if not chosen:
-            known = {opinfo.FAMILY, *(entry.family for entry in native().values())}
+            known = {opinfo.FAMILY, overloads.FAMILY, *(entry.family for entry in native().values())}
             raise unknown("family", pattern, sorted(f"@{name}" for name in known))
         return sorted(chosen, key=lambda entry: entry.name)
     if not set(pattern) & set("*?["):
         return [find(pattern)]
     chosen = [entry for name, entry in everything().items() if fnmatch.fnmatchcase(name, canonical_name(pattern))]
+    if pattern.startswith("aten."):
+        chosen = [entry for name in fnmatch.filter(overloads.recipes(), pattern) if (entry := _derived(name))]
     if not chosen:
         raise UsageError(f"No operator matches {pattern!r}. {_hint(_LIST_HINT)}")
     return chosen
@@ -79,6 +115,8 @@ def function_named(name: str) -> Callable[..., Any]:
 def _by_callable(function: Callable[..., Any]) -> Op:
     if not callable(function):
         raise UsageError(f"The operator must be a callable or its name, not {function!r}.")
+    if private.is_operator(function) and str(function).startswith("aten."):
+        return _overload(str(function))
     for entries in (native, everything):
         # Some functions go by two names, such as torch.conv2d and F.conv2d. The longer is the documented one.
         found = [entry for entry in entries().values() if (entry.impl or entry.function) is function]

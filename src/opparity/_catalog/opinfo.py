@@ -107,6 +107,8 @@ def _limits(infos: Sequence[Any]) -> dict[str, str]:
         limits["inplace"] = "OpInfo lists no in-place form"
     if all(info.error_inputs_func is None for info in infos):
         limits["errors"] = "OpInfo lists no invalid call, so the reference may not survive one"
+    if infos[0].name.startswith("as_strided"):
+        limits["vmap"] = "its result depends on the storage, which a batch lays out anew"
     return limits
 
 

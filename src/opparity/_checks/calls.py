@@ -2,29 +2,54 @@
 
 import copy
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
 
-from opparity._cases.case import Case, Construction, Opaque, Record, Step, Tensor, Var
+from opparity._cases.case import Case, Construction, Opaque, Record, Step, Tensor, Var, substitute
 from opparity._catalog import lookup
+from opparity._checks import wrappers
 from opparity._checks.subject import Function, copy_of, module_of, state_of
 from opparity._targets.base import Unsupported
 
 Builder = Callable[[Sequence[Any]], Any]
 
 
+class CallForm(NamedTuple):
+    looped: bool = False
+    """A loop stands in for `vmap`."""
+    bare: bool = False
+    """A transform that stands around a compiled function is left out."""
+    takes_scalars: bool = False
+    """The Python numbers are passed after the tensors, so that they can change from call to call."""
+
+
+_PLAIN = CallForm()
+
+
 class Call(torch.nn.Module):
     def __init__(
-        self, function: Function, case: Case, objects: Sequence[Any], defined_part: Function | None = None
+        self,
+        function: Function,
+        case: Case,
+        objects: Sequence[Any],
+        defined_part: Function | None = None,
+        form: CallForm = _PLAIN,
     ) -> None:
         super().__init__()
         self.owner = module_of(function)
         self.function = _spelled(function, case, defined_part)
-        self.build = _builder((case.args, case.kwargs), iter(range(len(case.arguments))), objects)
+        self.takes_scalars, arguments = form.takes_scalars, (case.args, case.kwargs)
+        if form.takes_scalars:
+            positions = itertools.count(len(case.arguments))
+            arguments = substitute(arguments, (int, float), lambda _: Var(next(positions)))
+        self.build = _builder(arguments, iter(range(len(case.arguments))), objects)
+        around = case.transform and not (form.bare and case.transform.outside) and case.transform
+        self.transformed = wrappers.wrapped(self.direct, around, form.looped) if around else None
         self.negate_first = case.producer == "neg"
         takes_gradient = enumerate(tensor.requires_grad for tensor in case.arguments.values())
         self.cloned = tuple(index for index, takes in takes_gradient if takes and case.producer == "clone")
@@ -35,6 +60,8 @@ class Call(torch.nn.Module):
         (super() if isinstance(value, torch.nn.Module) else super(torch.nn.Module, self)).__setattr__(name, value)
 
     def forward(self, *tensors: torch.Tensor) -> Any:
+        if self.transformed is not None:
+            return self.transformed(*tensors)
         if self.mode in ("checkpoint", "reentrant"):
             # Stopping early raises through the subject, which a catch-all in it would swallow.
             return torch.utils.checkpoint.checkpoint(

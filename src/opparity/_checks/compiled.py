@@ -1,7 +1,7 @@
 """Subjects that call torch.compile themselves: their eager self, and proof that their graphs ran."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from opparity import _torch_private as private
 from opparity._core.errors import summary
@@ -26,12 +26,17 @@ class Compilation:
     @contextlib.contextmanager
     def witnessed(self) -> Iterator[None]:
         """Raises `Unsupported` if one of the user's compiled callables falls back to eager."""
-        with private.compiled_calls() as graphs:
+        tests: list[Callable[[BaseException], bool]] = []
+
+        def forbid_fallback() -> None:
+            """Only once it is needed, since this takes longer than a small call."""
+            tests.append(stack.enter_context(private.no_fallback(_RECOMPILATIONS)))
+
+        with contextlib.ExitStack() as stack, private.compiled_calls(forbid_fallback) as graphs:
             try:
-                with private.no_fallback(_RECOMPILATIONS) as fell_back:
-                    yield
+                yield
             except Exception as error:
-                if graphs and fell_back(error):
+                if any(fell_back(error) for fell_back in tests):
                     raise Unsupported(f"torch.compile would fall back to eager ({summary(error, 100)})") from error
                 if graphs and (cause := private.backend_cause(error)) is not error:
                     raise cause from None

@@ -18,7 +18,7 @@ from opparity._reference.oracles import oracle_for
 
 
 def consult(trial: Trial, check: Check) -> Mismatch | None:
-    if trial.random or trial.subject.op is None or trial.case.program is not None:
+    if trial.random or trial.subject.op is None or trial.case.program is not None or trial.case.transform:
         return None
     for basis, opinion in (("from the plain call", _plain_call), ("from NumPy", _numpy)):
         for slot, expected in opinion(trial).items():

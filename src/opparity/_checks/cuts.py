@@ -6,7 +6,7 @@ one gave at those indices.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -24,13 +24,15 @@ Ties = tuple[tuple[Key, int], ...]
 """The axes of the inputs that are cut along with one axis of the value."""
 Indices = Mapping[int, torch.Tensor]
 """For some axes of the value, the indices that are kept. In a pointwise cut, axis 0 holds flattened positions."""
-_MOST_TRIES = 16
+_MOST_TRIES, _SHORT_ROW = 16, 256
 
 
 class Cut:
     def __init__(self, subject: Subject, reference: LiveReference, slot: Slot, eager: torch.Tensor) -> None:
         self._subject, self._reference, self._slot, self._eager = subject, reference, slot, eager
         self._specs: dict[Key, Tensor] = {**reference.case.arguments, **reference.cotangents.specs}  # type: ignore[dict-item]
+        self._values: dict[Key, torch.Tensor] = dict(reference.cotangents.values)  # type: ignore[arg-type]
+        self._values |= {name: peek(spec) for name, spec in reference.case.arguments.items()}
         self.shape = tuple(eager.shape)
         self.ties: dict[int, Ties] = {}
         self.pointwise = all(_broadcasts(spec.shape, self.shape) for spec in self._specs.values())
@@ -58,12 +60,17 @@ class Cut:
             own = {axis: indices[at] for at in indices for name, axis in self.ties.get(at, ()) if name == key}
             plain = replace(spec, storage=None, layout="contiguous", given=None)
             if self.pointwise:
-                return with_values(plain, self.of(peek(spec).expand(self.shape), indices))
-            return with_values(plain, _selected(peek(spec), own)) if own else spec
+                return with_values(plain, self.of(self._values[key].expand(self.shape), indices))
+            return with_values(plain, _selected(self._values[key], own)) if own else spec
 
         case = replace(whole.case.map(cut), untied=untied, given=False)
         cotangents = {slot: cut(slot, spec) for slot, spec in whole.cotangents.specs.items()}
         return LiveReference(self._subject, case, whole.convention, cotangents)
+
+    def key(self, indices: Indices) -> Hashable:
+        """Equal for the windows of two values that are the same call."""
+        ties = (self.shape if self.pointwise else self.ties[axis] for axis in indices)
+        return tuple(zip(ties, (kept.numpy().tobytes() for kept in indices.values()), strict=True))
 
     def elements(self, lengths: Mapping[int, int]) -> int:
         """In the inputs and the value of a call with these lengths on the axes that can be cut."""
@@ -72,11 +79,15 @@ class Cut:
         return sum(map(math.prod, [*shapes, [lengths.get(axis, n) for axis, n in enumerate(self.shape)]]))
 
     def _find(self, axis: int) -> None:
-        if self.shape[axis] < 2:
+        # Kernels are chosen by the length of a short last axis, such as a head's, and cutting it saves little.
+        short_row = bool(self.ties) and axis == len(self.shape) - 1 and self.shape[axis] <= _SHORT_ROW
+        if self.shape[axis] < 2 or short_row:
             return
+        alike = sum(spec.shape.count(self.shape[axis]) for spec in self._specs.values())
         for ties in itertools.islice(self._candidates(axis), _MOST_TRIES):
             self.ties[axis] = ties
-            if self._holds({each: _probe(self.shape[each], 2 if each == axis else 1) for each in self.ties}):
+            indices = {each: _probe(self.shape[each], 2 if each == axis else 1) for each in self.ties}
+            if self._holds(indices, untied=len(ties) < alike):
                 return
         self.ties.pop(axis, None)
 
@@ -95,10 +106,10 @@ class Cut:
 
         return iter(sorted(filter(None, found), key=oddness))
 
-    def _holds(self, indices: Indices) -> bool:
+    def _holds(self, indices: Indices, untied: bool = True) -> bool:
         """Roughly. Each window that is judged is held to its envelope as well."""
         try:
-            part = as_tensor(self.reference(indices, untied=True).eager.seen.get(self._slot))
+            part = as_tensor(self.reference(indices, untied).eager.seen.get(self._slot))
         except Exception:
             return False
         expected = self.of(self._eager, indices)

@@ -25,7 +25,7 @@ def across(trial: Trial, check: Check) -> Mismatch | None:
         return None
     slot, case = trial.leaning[0], trial.case
     names = [name for name, spec in case.arguments.items() if reruns.can_scale(spec)]
-    if not names or case.backward is not None or trial.evidence.extreme_inputs:
+    if not names or case.backward or case.transform or case.history or trial.evidence.extreme_inputs:
         return None
     try:
         draws = [_draw(trial, dict.fromkeys(names, factor)) for factor in _FACTORS]
@@ -38,7 +38,7 @@ def across(trial: Trial, check: Check) -> Mismatch | None:
     if got.shape[1:] != trial.evidence.values[slot].shape or any(slot not in draw.evidence.values for draw in draws):
         return None
     deviation = judge(slot, got, eager, evidence, trial.settings, case.measure).deviation
-    if deviation is None or deviation.statistic is None or deviation.statistic.region[0] != slice(0, len(draws)):
+    if deviation is None:
         return None
     return _with_draws(value_mismatch(check, slot, deviation), trial, slot, names)
 

@@ -1,6 +1,7 @@
 """PyTorch's process-wide switches, which a subject or its file may set and must not leave set."""
 
 import contextlib
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,11 +13,20 @@ Flags = Mapping[str, Any]
 """Values of switches, each by the statement that sets it, with `{!r}` for the value."""
 
 _SWITCHES = private.switches()
+_READERS = [read for read, _ in _SWITCHES.values()]
 _DTYPE, _DEVICE, _GRAD = (f"torch.set_{name}({{!r}})" for name in ("default_dtype", "default_device", "grad_enabled"))
 
 
 def current() -> Flags:
-    return {statement: read() for statement, (read, _) in _SWITCHES.items()}
+    return _named(_read())
+
+
+def _read() -> list[Any]:
+    return list(map(operator.call, _READERS))
+
+
+def _named(values: list[Any]) -> Flags:
+    return dict(zip(_SWITCHES, values, strict=True))
 
 
 def changed_since(before: Flags) -> Flags:
@@ -45,15 +55,16 @@ def statements(flags: Flags) -> list[str]:
 @contextlib.contextmanager
 def in_force(flags: Flags) -> Iterator[None]:
     """Sets these flags for a block, and afterwards puts every switch back as it was."""
-    before, threads = current(), torch.autograd.is_multithreading_enabled()
+    before, threads, grad = _read(), torch.autograd.is_multithreading_enabled(), torch.is_grad_enabled()
     try:
         # Inference mode has no setter, but leaving this block restores it. Entering it resets autograd's modes.
         with torch.inference_mode(torch.is_inference_mode_enabled()):
             torch.autograd.set_multithreading_enabled(threads)
-            _set({**before, **flags} if flags else {_GRAD: before[_GRAD]})
+            _set({**_named(before), **flags} if flags else {_GRAD: grad})
             yield
     finally:
-        _set(before)
+        if _read() != before:
+            _set(_named(before))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from opparity import _torch_private as private
 from opparity._cases import tree
 from opparity._cases.case import dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, is_numpy
-from opparity._checks import cross_checks, draws
+from opparity._checks import conventions, cross_checks, draws
 from opparity._checks.assertions import fact_mismatch, source
 from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Mismatch
 from opparity._checks.trial import Trial
@@ -26,6 +26,12 @@ def outputs(trial: Trial) -> Mismatch | None:
     expected = trial.eager.of_kind("output")
     trial.got.look_up(expected)
     got, expected = _lined_up(trial, trial.got.of_kind("output"), expected)
+    got = _in_dtypes_of(trial, got, expected)
+    if declared := conventions.in_force(trial.target, trial.settings):
+        if (conformed := conventions.conformed(trial.case, got, expected, declared)) is None:
+            trial.doubts[check] = conventions.OTHER_PROMOTION
+            return None
+        got = conformed
     if got.keys() != expected.keys():
         return _structure(check, got, expected)
     numeric: Observation = {}
@@ -82,6 +88,19 @@ def _lined_up(trial: Trial, got: Observation, expected: Observation) -> tuple[Ob
     return got, expected
 
 
+def _in_dtypes_of(trial: Trial, got: Observation, expected: Observation) -> Observation:
+    """Under autocast, code other than the reference's may leave in float32 what that narrows, or the reverse."""
+    transform = trial.case.transform
+    if not (transform and transform.dtype) or trial.subject.reference is trial.subject.function:
+        return got
+    either, converted = {torch.float32, transform.dtype}, dict(got)
+    for slot, value in got.items():
+        if {getattr(side, "dtype", None) for side in (value, expected.get(slot))} == either:
+            trial.notes.append("under autocast, some outputs have another dtype than the reference's")
+            converted[slot] = value.to(expected[slot].dtype)
+    return converted
+
+
 def _is_object(value: Any) -> bool:
     return not isinstance(value, tree.NUMBERS) and not _is_comparable(value)
 
@@ -112,6 +131,7 @@ def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expect
         isinstance(expected, torch.Tensor)
         and isinstance(got, torch.Tensor)
         and trial.reference.convention.convert is None
+        and trial.settings.budget is None
     )
     if mine.dtype != theirs.dtype and (strict or _category(mine.dtype) != _category(theirs.dtype)):
         shown = dtype_name(mine.dtype), dtype_name(theirs.dtype)

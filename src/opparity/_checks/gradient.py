@@ -6,7 +6,7 @@ import torch
 
 from opparity._aten.precision import wide
 from opparity._cases.observation import Observation, Slot
-from opparity._checks import finite_differences
+from opparity._checks import conventions, finite_differences
 from opparity._checks.assertions import source
 from opparity._checks.errors import NoGradientAtAll
 from opparity._checks.forward import describe_difference, note_subject
@@ -19,6 +19,8 @@ DETACHED = "no gradient"
 
 def gradients(trial: Trial) -> Mismatch | None:
     if trial.case.backward is None or not trial.reference.differentiable:
+        return None
+    if conventions.OTHER_PROMOTION in trial.doubts.values():
         return None
     note_subject(trial)
     if trial.subject.op is None and trial.subject.captured.has_weights:
@@ -59,7 +61,9 @@ def _of_order(trial: Trial, kind: str) -> Mismatch | None:
         if len(missing) == len(values):
             trial.judged.discard(Check.GRADIENT)
         arrived = [slot for slot in values if slot not in missing]
-        return finite_differences.against_eager(trial, arrived) if trial.plain_eager else None
+        return (
+            finite_differences.against_eager(trial, arrived) if trial.plain_eager and not trial.case.transform else None
+        )
     if mismatch.slot is None or mismatch.slot not in missing:
         return mismatch
     message = f"{mismatch.slot} is missing: autograd does not reach it"

@@ -9,62 +9,97 @@ import torch
 
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case
-from opparity._cases.layouts import overlaps
 from opparity._cases.observation import Slot
+from opparity._checks import wrappers
+from opparity._checks.calls import CallForm
+from opparity._checks.guards import Guards
 from opparity._checks.reference import CallConvention, stage
-from opparity._checks.runs import Run, execute
-from opparity._checks.subject import Subject, state_of
+from opparity._checks.runs import Cotangents, Run, execute, renewed, written_to
+from opparity._checks.subject import Subject
 from opparity._targets.base import Batch, Target
 from opparity._targets.eager import is_eager
 
+Member = tuple[Subject, Case, InputBuffers]
+
 
 class Graph:
-    """A batch that the target has prepared, which can be run on any values of the same signatures."""
+    """A batch that the target has prepared. It can be run on other values, and on whatever follows in a sequence.
 
-    def __init__(self, target: Target, members: Sequence[tuple[Subject, Case, InputBuffers]]) -> None:
+    For a case with a history it is built for the first call of that, and has had them all.
+    """
+
+    def __init__(self, target: Target, members: Sequence[Member]) -> None:
+        self._subject, case, _ = members[0]
+        origins = [(s, c.origin, InputBuffers.of(c.origin) if c.history else material) for s, c, material in members]
+        form = CallForm(bare=True, takes_scalars=bool(case.history) and takes_scalars(self._subject, target))
         convention = CallConvention(device=target.device)
-        self._first = [
-            stage(subject, subject.function, case, material, convention) for subject, case, material in members
-        ]
-        self._unused = True
-        self._subject = subject = members[0][0]
-        self._witnessed = is_eager(target) and not subject.is_catalog_op
-        if is_eager(target):
-            self._forward: Callable[..., Sequence[Any]] = lambda *tensors: [self._first[0].call.forward(*tensors)]
-        else:
-            # Exporters run the example, which may change it.
-            examples = [
-                replace(run, inputs=material.fresh(run.device)).arguments
-                for run, (_, _, material) in zip(self._first, members, strict=True)
+        self._first = [stage(s, s.function, c, material, convention, form=form) for s, c, material in origins]
+        self._previous: list[Run] = []
+        self._unused = is_eager(target) and not case.guarded
+        self._witnessed = is_eager(target) and not self._subject.is_catalog_op
+        self._forward = self._prepared(target, origins, [member for _, member, _ in members])
+        if (transform := case.transform) and transform.outside:
+            bare = self._forward
+            whole = wrappers.wrapped(lambda *tensors: bare(*tensors)[0], transform)
+            self._forward = lambda *tensors: [whole(*tensors)]
+        for turn in range(max(len(member.history) for _, member, _ in members)):
+            calls = [
+                (member.history or [member])[min(turn, max(len(member.history) - 1, 0))] for _, member, _ in members
             ]
-            batch = Batch([run.call for run in self._first], examples, [case for _, case, _ in members])
-            try:
-                with subject.ambient():
-                    self._forward = target.prepare(batch)
-            finally:
-                subject.restore()
-            self._unused = False
+            self._rehearse(calls)
+
+    def _prepared(
+        self, target: Target, origins: Sequence[Member], cases: Sequence[Case]
+    ) -> Callable[..., Sequence[Any]]:
+        if is_eager(target):
+            return lambda *tensors: [self._first[0].call.forward(*tensors)]
+        # Exporters run the example, which may change it.
+        examples = [
+            replace(run, inputs=material.fresh(run.device, run.case.arguments)).arguments
+            for run, (_, _, material) in zip(self._first, origins, strict=True)
+        ]
+        batch = Batch([run.call for run in self._first], examples, [case for _, case, _ in origins])
+        batch.in_sequence = any(case.history for case in cases)
+        batch.functions = tuple(None if subject.is_catalog_op else subject.function for subject, _, _ in origins)
+        batch.reads_result = any(s.op and (s.op.defined_part or (s.is_catalog_op and s.op.fn)) for s, _, _ in origins)
+        if self._subject.binding:
+            return batch.forward
+        try:
+            with self._subject.ambient():
+                return target.prepare(batch)
+        finally:
+            self._subject.restore()
+
+    def _rehearse(self, calls: Sequence[Case]) -> None:
+        """An earlier call was judged in its own turn, and may have been refused then."""
+        settle = Cotangents(calls[0]) if len(calls) == 1 else None
+        with contextlib.suppress(Exception):
+            self.run([InputBuffers.of(call) for call in calls], [{} for _ in calls], calls[0].seed, calls, settle)
 
     def run(
-        self, materials: Sequence[InputBuffers], cotangents: Sequence[dict[Slot, torch.Tensor]], seed: int
+        self,
+        materials: Sequence[InputBuffers],
+        cotangents: Sequence[dict[Slot, torch.Tensor]],
+        seed: int,
+        cases: Sequence[Case] = (),
+        settle: Cotangents | None = None,
     ) -> list[Run]:
-        runs = self._first if self._unused else [_renewed(r, m) for r, m in zip(self._first, materials, strict=True)]
-        self._unused = False
-        for run, weights in zip(runs, cotangents, strict=True):
-            run.cotangents = weights
-        with self._subject.compilation.witnessed() if self._witnessed else contextlib.nullcontext():
-            execute(runs, self._forward, seed, copies=not self._subject.is_catalog_op)
+        """`cases` are needed where they differ in more than their values from those that it was built for."""
+        cases = cases or [run.case for run in self._first]
+        guards = Guards() if cases[0].guarded and self._witnessed else None
+        written = written_to(self._previous) if cases[0].after_a_write else contextlib.nullcontext()
+        with written, guards or contextlib.nullcontext():
+            runs = self._first if self._unused else list(map(renewed, self._first, cases, materials))
+            self._unused = False
+            for run, weights in zip(runs, cotangents, strict=True):
+                run.cotangents = weights
+            with self._subject.compilation.witnessed() if self._witnessed else contextlib.nullcontext():
+                execute(runs, self._forward, seed, settle, copies=not self._subject.is_catalog_op)
+        runs[0].damage = guards.damaged() if guards else None
+        self._previous = runs if cases[0].varied else []
         return runs
 
 
-def _renewed(first: Run, material: InputBuffers) -> Run:
-    """Fresh arguments for the same call. A module keeps its tensors, which get their values back."""
-    inputs = material.fresh(first.device)
-    if first.call.owner is not None:
-        for name, tensor in state_of(first.call.owner).items():
-            if (key := f"self.{name}") in inputs.tensors:
-                if not overlaps(tensor.shape, tensor.stride()) and tensor.shape == inputs.tensors[key].shape:
-                    tensor.detach().copy_(inputs.tensors[key].detach())
-                tensor.grad = None
-                inputs.tensors[key] = tensor
-    return Run(first.case, inputs, first.call, first.device, subject=first.subject)
+def takes_scalars(subject: Subject, target: Target) -> bool:
+    """Whether Python numbers are arguments in a sequence, as they are of the user's own compiled function."""
+    return subject.op is None and target.takes_scalars

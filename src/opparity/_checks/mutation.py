@@ -16,7 +16,7 @@ from opparity._core.vocabulary import Check
 def mutations(trial: Trial) -> Mismatch | None:
     written: Observation = {}
     for slot, got in trial.got.of_kind("input").items():
-        expected = trial.eager.seen.get(slot)
+        expected = None if slot.name in trial.subject.contract.overwrites else trial.eager.seen.get(slot)
         # A reference module of another make may have no such tensor. In an old golden it may be a mere namesake.
         if expected is None or trial.reference.values[slot.name].shape != trial.case.tensors[slot.name].shape:
             continue
@@ -30,6 +30,11 @@ def mutations(trial: Trial) -> Mismatch | None:
     return trial.compare(Check.MUTATION, written) or _outside(trial) or _aliasing(trial)
 
 
+def beyond_a_guard(where: str) -> Mismatch:
+    proof = ('assert not guards.damaged(), f"memory {guards.damaged()} was written"',)
+    return Mismatch(Check.MUTATION, "outside", f"memory {where} is written", proof, needs_guards=True)
+
+
 def _changed(trial: Trial, slot: Slot, got: torch.Tensor) -> Mismatch | None:
     """For a tensor that eager left as it was."""
     before, after = trial.reference.material.values[slot.name], as_tensor(got)
@@ -41,6 +46,7 @@ def _changed(trial: Trial, slot: Slot, got: torch.Tensor) -> Mismatch | None:
     if (
         after.shape == before.shape
         and after.dtype == before.dtype
+        and not trial.case.heavy
         and (spec.domain.written or _written_in_place(trial, slot))
     ):
         return trial.compare(Check.MUTATION, {slot: got})
@@ -61,7 +67,8 @@ def _outside(trial: Trial) -> Mismatch | None:
     material = trial.reference.material
     for name, spec in trial.case.tensors.items():
         key = material.key(name)
-        if spec.geometry.extent <= spec.numel and 0 not in spec.geometry.strides:
+        dense = spec.geometry.extent <= spec.numel and 0 not in spec.geometry.strides
+        if dense or key not in trial.got.inputs.buffers:
             continue
         before, after = material.buffers[key], trial.got.inputs.buffers[key].cpu()
         if same_bits(before, after):

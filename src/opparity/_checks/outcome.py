@@ -57,6 +57,8 @@ class Mismatch:
     """If it is a statistic of many elements that failed, how many times its limit that is."""
     numbers: tuple[Numbers, ...] = field(default=(), repr=False)
     diagnosis: str | None = None
+    needs_guards: bool = False
+    """The proof reads `guards`."""
 
     @property
     def kind(self) -> tuple[Check, str]:
@@ -103,3 +105,5 @@ class Outcome:
     """Whether this is the very call that the user gave, and not a variant of it."""
     empty: bool = False
     """Whether it passed without a single element to compare."""
+    overloads: frozenset[str] = frozenset()
+    """Those of ATen that the reference called, if the run records its coverage."""

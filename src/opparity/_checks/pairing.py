@@ -63,4 +63,6 @@ def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
     if left.shape != right.shape or left.is_floating_point() != right.is_floating_point():
         return False
     dtype = min(left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
-    return identical(left.detach().to("cpu", dtype), right.detach().to("cpu", dtype))
+    first = (slice(1),) * left.ndim
+    # Most pairs differ in their first element already.
+    return all(identical(*(t.detach()[part].to("cpu", dtype) for t in (left, right))) for part in (first, ...))

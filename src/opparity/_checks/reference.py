@@ -3,21 +3,25 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opparity._aten.precision import is_float8, wide
+from opparity._cases import tree
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Backward, Case, Domain, Drawn, Tensor, substitute
-from opparity._cases.observation import Slot, Staged
-from opparity._checks.calls import Call, with_state
-from opparity._checks.runs import BackwardError, Cotangents, Run, execute_alone
+from opparity._cases.given import is_dense
+from opparity._cases.observation import Slot, Staged, identical
+from opparity._cases.values import values_of, with_values
+from opparity._checks.calls import Call, CallForm, with_state
+from opparity._checks.guards import Guards
+from opparity._checks.runs import BackwardError, Cotangents, Run, execute_alone, renewed, written_to
 from opparity._checks.subject import Function, Subject, module_of
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]
+_AS_REFERENCE = CallForm(looped=True)
 
 
 class Rejected(Exception):
@@ -40,6 +44,7 @@ def stage(
     material: InputBuffers,
     convention: CallConvention,
     change: Change | None = None,
+    form: CallForm = _AS_REFERENCE,
 ) -> Run:
     """A run that is ready to start, on tensors of its own."""
     inputs = material.fresh(convention.device)
@@ -49,14 +54,17 @@ def stage(
             if id(tensor) not in changed:
                 changed[id(tensor)] = change(name, tensor).requires_grad_(tensor.requires_grad)
             inputs.tensors[name] = changed[id(tensor)]
-    names = {} if function is subject.function else subject.reference_names
+    is_subject = function is subject.function
+    names = {} if is_subject else subject.reference_names
     with subject.ambient() if case.construction else contextlib.nullcontext():
         function = with_state(function, case, inputs.tensors, names)
+    picks = subject.binding and not is_subject and list(subject.binding.results.values())
     call = Call(
-        _converting(function, convention.convert),
+        _converting(_picking(function, picks) if picks else function, convention.convert),
         case,
         subject.objects,
         subject.op.defined_part if subject.op else None,
+        form,
     )
     call.owner = module_of(function)
     return Run(case, inputs, call, convention.device, subject=subject, names=names)
@@ -70,7 +78,7 @@ class LiveReference:
     ) -> None:
         self.case, self.convention, self._subject = case, convention, subject
         self.material = InputBuffers.of(case)
-        self._own_case = _with_reference_state(subject, case)
+        self._own_case = with_reference_state(subject, case)
         self._own_material = self.material if self._own_case is case else InputBuffers.of(self._own_case)
         self.cotangents = Cotangents(case, cotangents)
         if case.untied:
@@ -78,6 +86,8 @@ class LiveReference:
             with sdpa_kernel(SDPBackend.MATH):
                 self.run(case.seed)
         self.eager = self.run(case.seed)
+        if case.heavy and case.backward is None and convention.device == "cpu":
+            _let_go_of_weights(self.eager, self._own_material)
 
     @property
     def values(self) -> dict[str, torch.Tensor]:
@@ -87,14 +97,18 @@ class LiveReference:
     def differentiable(self) -> bool:
         return any(value is not None for value in self.eager.of_kind("gradient").values())
 
-    @cached_property
+    @property
     def random(self) -> bool:
         """Whether the reference drew random numbers."""
-        untouched = torch.Generator().manual_seed(self.case.seed).get_state()
-        return self.eager.rng_after is not None and not torch.equal(self.eager.rng_after, untouched)
+        return self.eager.drew
 
     def run(self, seed: int) -> Run:
-        return self._execute(self._stage(None), seed, self.cotangents, copies=not self._subject.torch_reference)
+        subject = self._subject
+        guards = Guards() if self.case.guarded and subject.reference is subject.function else None
+        with guards or contextlib.nullcontext():
+            run = self._execute(self._stage(None), seed, self.cotangents, copies=not subject.torch_reference)
+        run.damage = guards.damaged() if guards else None
+        return run
 
     def experiment(self, change: Change | None = None) -> Staged:
         run = self._stage(change)
@@ -108,10 +122,37 @@ class LiveReference:
         with contextlib.nullcontext() if subject.torch_reference else bypassed:
             return execute_alone(run, seed, settle, copies)
 
+    def under_vmap(self) -> Run:
+        """Its run with `vmap` itself, for which a loop usually stands in."""
+        run = stage(
+            self._subject, self._subject.reference, self._own_case, self._own_material, self.convention, form=CallForm()
+        )
+        return self._execute(run, self.case.seed, self.cotangents)
+
+    def after_its_history(self) -> Run:
+        """The run that one copy of the reference makes when it has had the case's earlier calls."""
+        subject, form = self._subject, CallForm(takes_scalars=True)
+        calls = [with_reference_state(subject, call) for call in (*self.case.history, self.case)]
+        run = stage(subject, subject.reference, calls[0], InputBuffers.of(calls[0]), self.convention, form=form)
+        for call in calls[1:]:
+            previous, run = self._execute(run, run.case.seed, copies=True), renewed(run, call, InputBuffers.of(call))
+        with written_to([previous] if self.case.after_a_write else []):
+            return self._execute(run, self.case.seed, self.cotangents, copies=True)
+
     def _stage(self, change: Change | None) -> Run:
         return stage(
             self._subject, self._subject.reference, self._own_case, self._own_material, self.convention, change
         )
+
+
+def _let_go_of_weights(run: Run, material: InputBuffers) -> None:
+    """A finished run's copy of each weight that it only read is replaced with the master copy."""
+    returned = {id(value.untyped_storage()) for value in run.of_kind("output").values() if is_dense(value)}
+    for name, spec in run.case.tensors.items():
+        tensor, master = run.inputs.tensors[name], material.values[name]
+        plain = name not in run.case.arguments and spec.layout == "contiguous" and spec.storage is None
+        if plain and id(tensor.untyped_storage()) not in returned and identical(tensor.detach(), master):
+            tensor.data, run.inputs.buffers[name] = master, master.view(-1)
 
 
 def run_reference(subject: Subject, case: Case, device: str) -> LiveReference:
@@ -184,17 +225,27 @@ def with_out(subject: Subject, case: Case, convention: CallConvention) -> Case |
     return replace(case, kwargs=case.kwargs | {"out": specs[0] if Slot("output", "") in outputs else specs})
 
 
-def _with_reference_state(subject: Subject, case: Case) -> Case:
-    """A reference module has weights of its own. They take a gradient where their partners do."""
+def with_reference_state(subject: Subject, case: Case) -> Case:
+    """A reference module has weights of its own. They take a gradient, and are varied, where their partners are."""
     if not subject.user_reference or subject.op is not None or not (case.state or subject.reference_state):
         return case
 
     def like(name: str, tensor: Tensor) -> Tensor:
         twin = case.state.get(name)
         takes = twin is not None and twin.requires_grad
+        if case.varied and twin is not None and subject.case and twin.values != subject.case.state[name].values:
+            tensor = with_values(tensor, values_of(twin).to(tensor.dtype))
         return replace(tensor, requires_grad=takes, storage=None if tensor.storage is None else -1 - tensor.storage)
 
     return replace(case, state={name: like(name, tensor) for name, tensor in subject.reference_state.items()})
+
+
+def _picking(function: Function, paths: list[str]) -> Function:
+    def picked(*args: Any, **kwargs: Any) -> list[Any]:
+        result = function(*args, **kwargs)
+        return [tree.follow(result, path) for path in paths]
+
+    return picked
 
 
 def _converting(function: Function, convert: Callable[[torch.Tensor], Any] | None) -> Function:

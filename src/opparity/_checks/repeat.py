@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from opparity._cases.buffers import InputBuffers
-from opparity._cases.case import Case, Tensor
+from opparity._cases.case import COSTLY, Case, Tensor
 from opparity._cases.given import is_dense
 from opparity._cases.observation import Slot, identical
 from opparity._checks import repro_helpers, reruns
@@ -33,10 +33,14 @@ _FILL = ('torch.set_deterministic_debug_mode("warn")  # fills new tensors with N
 
 def repeats(trial: Trial) -> Mismatch | None:
     period = 1 if trial.settings.checks is not None else _PERIOD
+    costly = trial.case.elements > COSTLY and trial.settings.checks is None
+    if costly and not trial.case.given:
+        return uninitialised(trial) if trial.case.backward else None
     if not reruns.chosen(trial, period) or not (first := reruns.values_of(trial.got)):
         return None
     try:
-        mismatch = _after_other_values(trial, first) or uninitialised(trial, first) or _growth(trial, period)
+        mismatch = _after_other_values(trial, first) or uninitialised(trial, first)
+        mismatch = mismatch or (None if costly else _growth(trial, period))
     except reruns.Raised as raised:
         return reruns.raises(trial, Check.REPEAT, raised)
     trial.judged.add(Check.REPEAT)
@@ -181,7 +185,7 @@ def _fill_shows(trial: Trial, slot: Slot) -> bool:
 
 
 def _growth(trial: Trial, period: int) -> Mismatch | None:
-    given = trial.subject.op is None
+    given = trial.subject.op is None and not trial.case.varied
     if trial.case.strided if given else not reruns.chosen(trial, period * _MEMORY_PERIOD):
         return None
     # Freezing hides the objects that exist already, which makes collecting and counting cheap.

@@ -1,7 +1,7 @@
 """What the checks that call the subject more than once have in common."""
 
+import ast
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -41,8 +41,8 @@ Reading = Slot | Constant
 
 
 def chosen(trial: Trial, period: int) -> bool:
-    """True for given inputs and one generated case in `period`. It goes by the seed, which shrinking keeps."""
-    return trial.subject.op is None or trial.case.seed % max(period, 1) == 0
+    """True for given inputs, and for one other case in `period`. Shrinking keeps the seed that decides it."""
+    return (trial.subject.op is None and not trial.case.varied) or trial.case.seed % max(period, 1) == 0
 
 
 def budget(trial: Trial) -> int:
@@ -142,6 +142,9 @@ def keeps_state(trial: Trial, slot: Slot) -> bool:
     for tensor in tensors.values():
         if tensor.is_leaf:
             tensor.grad = None
+        if case.heavy:
+            # It may be the master copy by now.
+            tensor.data = tensor.data.clone()
     cotangents = trial.reference.cotangents.fresh(eager.device)
     try:
         after = execute_alone(replace(eager, inputs=Inputs(tensors, {}), cotangents=cotangents), case.seed)
@@ -155,8 +158,22 @@ def keeps_state(trial: Trial, slot: Slot) -> bool:
 
 def function_source(function: Callable[..., Any]) -> list[str]:
     """Without annotations, which only lengthen a repro."""
-    text = re.sub(r": (torch\.Tensor|float|int|str)\b| -> [\w.]+", "", inspect.getsource(function))
-    return ["", *text.splitlines(), ""]
+    return ["", *without_annotations(ast.parse(inspect.getsource(function))).splitlines(), ""]
+
+
+def without_annotations(tree: ast.AST) -> str:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+    return ast.unparse(_WithoutAnnotations().visit(tree))
+
+
+class _WithoutAnnotations(ast.NodeTransformer):
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        assert node.value is not None
+        return ast.copy_location(ast.Assign([node.target], node.value), node)
 
 
 SETUP = (*function_source(repro_helpers.scaled_copy), "before = [scaled_copy(tensor) for tensor in [{inputs}]]")

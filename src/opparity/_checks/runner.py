@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import traceback
-import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,15 +11,17 @@ from typing import Any, Literal
 
 import torch
 
-from opparity._aten.precision import grants
+from opparity import _torch_private as private
+from opparity._aten.precision import AllowedPrecision, grants, unit
 from opparity._cases.buffers import InputBuffers
-from opparity._cases.case import Case
+from opparity._cases.case import Case, outline
 from opparity._cases.observation import as_tensor
-from opparity._checks import errors
+from opparity._cases.transforms import check_of, untransformed
+from opparity._checks import conventions, errors
 from opparity._checks.assess import assess, digest, failed, first_mismatch
-from opparity._checks.graph import Graph
+from opparity._checks.graph import Graph, takes_scalars
 from opparity._checks.outcome import Mismatch, Outcome
-from opparity._checks.pending import Pending, References, Refusal, out_of_scope, writes_to_overlap
+from opparity._checks.pending import Pending, References, Refusal, out_of_scope, overloads_of, writes_to_overlap
 from opparity._checks.reference import LiveReference, Rejected
 from opparity._checks.runs import Run
 from opparity._checks.severity import Retry
@@ -28,7 +29,7 @@ from opparity._checks.subject import Subject
 from opparity._checks.trial import Reference, Trial
 from opparity._core.errors import out_of_memory, summary
 from opparity._core.settings import Settings
-from opparity._core.vocabulary import Check, Status
+from opparity._core.vocabulary import Check, Convention, Status
 from opparity._reference.oracles import engines_off
 from opparity._targets.base import Died, Refused, Target, Unsupported
 from opparity._targets.eager import is_eager, is_plain_eager
@@ -50,33 +51,50 @@ class Runner:
     def __init__(self, target: Target, settings: Settings, references: References | None = None) -> None:
         self._target, self._settings, self._references = target, settings, references or References()
         self._grants, self.notes = grants(settings.precision, settings.device)
+        self._conventions = conventions.in_force(target, settings)
+        self.notes += conventions.notes(self._conventions)
         self._own_notes: list[str] = []
         self._graphs: OrderedDict[tuple[Any, ...], Graph] = OrderedDict()
         self._watch: Watch = lambda phase, positions: None
 
-    def is_plain_eager(self, subject: Subject) -> bool:
-        return is_plain_eager(self._target) and subject.own_reference and self._references.live
+    def is_plain_eager(self, subject: Subject, case: Case) -> bool:
+        return _is_own_reference(self._target, subject, case) and self._references.live
 
     def evaluate(
         self, subject: Subject, cases: Sequence[Case], checks: frozenset[Check], watch: Watch | None = None
     ) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
-        groups: dict[tuple[Any, ...], list[Pending]] = defaultdict(list)
-        with self._surroundings(subject, watch):
+        reached: dict[int, frozenset[str]] = {}
+        groups: dict[tuple[Any, ...], list[list[Pending]]] = defaultdict(list)
+        with self.surroundings(subject, watch):
             last = [_or_error(functools.partial(_is_fatal, subject, case)) is True for case in cases]
             for position, case in sorted(enumerate(cases), key=lambda pair: last[pair[0]]):
                 started = _or_error(functools.partial(self._start, subject, case, position))
+                if self._settings.coverage and isinstance(started, Pending):
+                    reached[position] = overloads_of(started.reference)
                 if isinstance(started, Refusal):
                     outcomes[position] = _or_error(functools.partial(self._refuses_too, subject, started, position))
                 elif isinstance(started, Outcome):
                     outcomes[position] = started
-                elif is_eager(self._target):
+                elif is_eager(self._target) and not case.history:
                     outcomes |= self._run_batch([[started]], checks)
+                elif group := next(filter(started.may_follow, groups[started.graph_key]), None):
+                    group.append(started)
                 else:
-                    groups[started.graph_key].append(started)
-            for batch in self._batches(list(groups.values())):
+                    groups[started.graph_key].append([started])
+            for batch in self._batches([group for alike in groups.values() for group in alike]):
                 outcomes |= self._run_batch(batch, checks)
-        return [outcomes[position] for position in range(len(cases))]
+        outcomes |= {position: replace(outcomes[position], overloads=names) for position, names in reached.items()}
+        return [self._plainly(subject, outcomes[position], position, watch) for position in range(len(cases))]
+
+    def _plainly(self, subject: Subject, outcome: Outcome, position: int, watch: Watch | None) -> Outcome:
+        """A call that fails without its transform too is reported without it."""
+        if outcome.failure is None or outcome.failure.case.transform is None:
+            return outcome
+        plain = untransformed(outcome.failure.case)
+        told = watch and (lambda phase, positions: watch(phase, [position] * len(positions)))
+        (other,) = self.evaluate(subject, [plain], frozenset({Check.FORWARD, Check.GRADIENT}), told)
+        return other if other.failure else outcome
 
     def on_references(
         self, subject: Subject, cases: Sequence[Case], use: Callable[[Pending | Refusal], Outcome], watch: Watch | None
@@ -87,11 +105,12 @@ class Runner:
             started = self._start(subject, case, position, judging=False)
             return started if isinstance(started, Outcome) else use(started)
 
-        with self._surroundings(subject, watch):
+        with self.surroundings(subject, watch):
             return [_or_error(functools.partial(one, *numbered)) for numbered in enumerate(cases)]
 
     @contextlib.contextmanager
-    def _surroundings(self, subject: Subject, watch: Watch | None) -> Iterator[None]:
+    def surroundings(self, subject: Subject, watch: Watch | None = None) -> Iterator[None]:
+        """What holds whenever either side is called."""
         self._watch = watch or self._watch
         with subject.ambient():
             self._grants, notes = grants(self._settings.precision, self._settings.device)
@@ -102,17 +121,23 @@ class Runner:
             torch.enable_grad(),
             # Backward stays in this thread, where a debugger can follow it.
             torch.autograd.set_multithreading_enabled(False),
-            warnings.catch_warnings(action="ignore"),
+            errors.fallbacks_raised(self._settings.device),
             _fewer_collections(),
+            private.silent_vmap_fallback(),
             engines,
         ):
             yield
 
     def _start(self, subject: Subject, case: Case, position: int, judging: bool = True) -> Outcome | Pending | Refusal:
         """Without `judging`, the reference is not on trial even where it is the subject."""
-        if reason := out_of_scope(subject, case):
+        if reason := out_of_scope(subject, case) or (subject.op and conventions.rules_out(case, self._conventions)):
             return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
-        fatal, plain = _is_fatal(subject, case), judging and self.is_plain_eager(subject)
+        if Convention.FLUSHED_SUBNORMALS in self._conventions and not case.given:
+            case = conventions.without_subnormals(case)
+        numbers = not takes_scalars(subject, self._target)
+        if case.history and outline(case, numbers) != outline(case.origin, numbers):
+            return Outcome(None, reason="it does not fit the artefact of its earlier calls")
+        fatal, plain = _is_fatal(subject, case), judging and self.is_plain_eager(subject, case)
         if fatal and not (plain and self._target.timeout is not None):
             return Outcome(None, reason="it would crash the reference")
         self._watch("fatal" if fatal else "subject" if plain else "reference", [position])
@@ -156,9 +181,10 @@ class Runner:
             reference = group[0].reference
             # Whether a call draws can depend on its values, as rrelu's does.
             alone = any(member.reference.random for member in group) or group[0].graph_key in self._graphs
+            alone |= _needs_own_graph(group[0].subject, reference.case)
             takes_gradient = any(tensor.requires_grad for tensor in reference.case.tensors.values())
             case = reference.case
-            kind = takes_gradient, not case.backward, not case.arguments, self._target.group(case)
+            kind = takes_gradient, not case.backward, not case.arguments, not case.transform, self._target.group(case)
             kinds[number if alone else kind].append(group)
         size = self._target.batch_size
         for members in kinds.values():
@@ -174,7 +200,7 @@ class Runner:
             due = [member.position not in outcomes for member in members]
             try:
                 self._watch("subject" if graph else "compile", [member.position for member in members])
-                if len(members) == 1 and self.is_plain_eager(members[0].subject):
+                if len(members) == 1 and self.is_plain_eager(members[0].subject, members[0].asked):
                     runs = [members[0].reference.eager]
                 else:
                     graph = graph or self._graph(members)
@@ -187,6 +213,8 @@ class Runner:
                     return outcomes
                 errors_met += 1
                 hopeless = errors_met > turn and (graph is None or _whatever_the_values(error, errors_met))
+                # In a sequence, the next call is another call.
+                hopeless &= graph is None or not members[0].asked.history
                 affected = left[0] if hopeless else members
                 retry = None if hopeless else self._retry(graph, members, 0, checks)
                 outcomes |= {m.position: self._raised(m, error, checks, retry) for m in affected}
@@ -218,7 +246,8 @@ class Runner:
 
     def _graph(self, members: Sequence[Pending]) -> Graph:
         """Single graphs are kept for a while, since shrinking tries many values on one signature."""
-        key = members[0].graph_key if len(members) == 1 and not is_eager(self._target) else None
+        kept = len(members) == 1 and not is_eager(self._target) and not members[0].asked.history
+        key = members[0].graph_key if kept else None
         if key is not None and key in self._graphs:
             return self._graphs[key]
         graph = Graph(self._target, [(m.subject, m.reference.case, m.reference.material) for m in members])
@@ -238,7 +267,8 @@ class Runner:
         references = [member.reference for member in members]
         materials = [(swap or {}).get(index) or reference.material for index, reference in enumerate(references)]
         cotangents = [reference.cotangents.fresh(self._target.device) for reference in references]
-        return graph.run(materials, cotangents, references[0].case.seed if seed is None else seed)
+        cases = [reference.case for reference in references]
+        return graph.run(materials, cotangents, cases[0].seed if seed is None else seed, cases)
 
     def _again(
         self, graph: Graph | None, members: Sequence[Pending], index: int
@@ -253,7 +283,8 @@ class Runner:
 
     def _trial(self, graph: Graph | None, members: Sequence[Pending], index: int, run: Run) -> Trial:
         member, again = members[index], self._again(graph, members, index)
-        setting = self._target, self._settings, self._grants, self.is_plain_eager(member.subject)
+        grants = _under_autocast(self._grants, member, self._target)
+        setting = self._target, self._settings, grants, self.is_plain_eager(member.subject, member.asked)
         return Trial(
             member.subject,
             member.reference,
@@ -269,6 +300,9 @@ class Runner:
         company = tuple(other.reference.case for other in members if other is not members[index])
         trial, retry = self._trial(graph, members, index, run), self._retry(graph, members, index, checks)
         outcome = assess(trial, members[index].asked, checks, company, retry)
+        at_ties = Convention.GRADIENTS_AT_TIES in self._conventions and retry is not None
+        if at_ties and outcome.failure and outcome.failure.mismatch.symptom == "gradient value":
+            outcome = conventions.unless_at_a_tie(outcome, retry)  # type: ignore[arg-type]
         return replace(outcome, notes=(*self._own_notes, *outcome.notes)) if self._own_notes else outcome
 
     def _retry(
@@ -276,7 +310,7 @@ class Runner:
     ) -> Retry | None:
         """Judges other values in the same graph. A replay on plain eager has no reference for them but the subject."""
         member = members[index]
-        plain = is_plain_eager(self._target) and member.subject.own_reference
+        plain = _is_own_reference(self._target, member.subject, member.asked)
 
         def retry(case: Case) -> Mismatch | None:
             self._watch("subject" if plain else "reference", [member.position])
@@ -300,14 +334,37 @@ class Runner:
         if isinstance(death := errors.cause_of(error), Died):
             status = Status.TIMEOUT if death.timed_out else Status.CRASH
             return failed(errors.died(case, status, str(death)), member.asked, member.reference, status=status)
-        reason = errors.declined(error)
+        reason = errors.refused(case, error) or errors.declined(
+            error, (*self._target.refusals, *self._settings.refusals)
+        )
         if reason is None and member.subject.op is None and "to be on the same device" in str(error):
             reason = "it uses tensors that are not its inputs and are on another device; pass them in, or use a module"
         if reason is not None:
-            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
+            wanted = frozenset({Check(check_of(case.transform))} if case.transform else ())
+            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason, doubted=wanted)
         if doubt := errors.doubt_about(error, member.reference.values):
             return Outcome(Status.INCONCLUSIVE, digest(case), reason=doubt)
         return failed(errors.raised(case, error, checks), member.asked, member.reference, retry=retry)
+
+
+def _is_own_reference(target: Target, subject: Subject, case: Case) -> bool:
+    """Whether the two sides would make the very same run."""
+    looped = case.transform is not None and case.transform.kind == "vmap"
+    return is_plain_eager(target) and subject.own_reference and not looped
+
+
+def _needs_own_graph(subject: Subject, case: Case) -> bool:
+    return bool(case.transform and case.transform.outside) or (bool(case.history) and subject.op is None)
+
+
+def _under_autocast(allowed: AllowedPrecision, member: Pending, target: Target) -> AllowedPrecision:
+    """Other code than the reference's, or another device, has other steps in half precision."""
+    transform = member.asked.transform
+    if not (transform and transform.dtype) or (
+        member.subject.reference is member.subject.function and target.device == "cpu"
+    ):
+        return allowed
+    return replace(allowed, everywhere=max(allowed.everywhere, unit(transform.dtype)))
 
 
 def _is_fatal(subject: Subject, case: Case) -> bool:

@@ -2,17 +2,19 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from opparity import _torch_private as private
 from opparity._cases import tree
 from opparity._cases.buffers import InputBuffers, Inputs
 from opparity._cases.case import Case, Drawn, Tensor
 from opparity._cases.given import is_dense
+from opparity._cases.layouts import overlaps
 from opparity._cases.observation import Observation, Slot, outputs_of
 from opparity._checks.calls import Call
 from opparity._checks.subject import Subject, state_of
@@ -44,6 +46,11 @@ class Cotangents:
                 )
                 self._materials[slot] = InputBuffers({"": self.specs[slot]})
 
+    @property
+    def values(self) -> dict[Slot, torch.Tensor]:
+        """The master copies, which must not be written to."""
+        return {slot: material.values[""] for slot, material in self._materials.items()}
+
     def fresh(self, device: str) -> dict[Slot, torch.Tensor]:
         return {slot: material.fresh(device).tensors[""] for slot, material in self._materials.items()}
 
@@ -58,16 +65,21 @@ class Run:
     seen: Observation = field(default_factory=dict)
     """A gradient is None when none reached its tensor."""
     rng_after: torch.Tensor | None = None
+    drew: bool = False
+    """Whether the forward pass moved the CPU's generator."""
     subject: Subject | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     """The case's name for a tensor of the module, where that is another."""
+    damage: str | None = None
+    """Where it wrote into a guard zone."""
     result: Any = None
     returned: Observation = field(default_factory=dict)
     """The values themselves, of which `seen` may hold copies."""
 
     @property
-    def arguments(self) -> list[torch.Tensor]:
-        return [self.inputs.tensors[name] for name in self.case.arguments]
+    def arguments(self) -> list[Any]:
+        tensors = [self.inputs.tensors[name] for name in self.case.arguments]
+        return [*tensors, *self.case.scalars] if self.call.takes_scalars else tensors
 
     @property
     def leaves(self) -> dict[str, torch.Tensor]:
@@ -97,6 +109,41 @@ class Run:
         return self.subject.ambient() if self.subject else contextlib.nullcontext()
 
 
+def renewed(first: Run, case: Case, material: InputBuffers) -> Run:
+    """Another call of the same module, which keeps its tensors. They get the values that the case has for them."""
+    owned = state_of(first.call.owner) if first.call.owner is not None else {}
+    kept = {f"self.{first.names.get(name, name)}": tensor for name, tensor in owned.items()}
+    kept = {key: tensor for key, tensor in kept.items() if key in material.specs}
+    inputs = material.fresh(first.device, material.specs.keys() - kept.keys() if case.heavy else None)
+    for key, tensor in kept.items():
+        if not overlaps(tensor.shape, tensor.stride()) and tensor.shape == material.values[key].shape:
+            tensor.detach().copy_(material.values[key])
+        tensor.grad = None
+    inputs = replace(
+        inputs, tensors={name: (kept if name in kept else inputs.tensors)[name] for name in material.specs}
+    )
+    return Run(case, inputs, first.call, first.device, subject=first.subject, names=first.names)
+
+
+@contextlib.contextmanager
+def written_to(runs: Sequence[Run]) -> Iterator[None]:
+    """Changes what these runs returned for a block, as their caller might. A module's own tensors are spared."""
+    undo = []
+    for run in runs:
+        inputs = [tensor.untyped_storage() for tensor in run.inputs.tensors.values()]
+        for slot, value in run.returned.items():
+            own = is_dense(value) and all(value.untyped_storage() is not storage for storage in inputs)
+            if slot.kind == "output" and own and not (overlaps(value.shape, value.stride()) or value.is_inference()):
+                undo.append((value.data, value.detach().clone()))
+    for value, _ in undo:
+        value.fill_(7)
+    try:
+        yield
+    finally:
+        for value, before in undo:
+            value.copy_(before)
+
+
 def execute(
     runs: Sequence[Run],
     forward: Callable[..., Sequence[Any]],
@@ -110,19 +157,24 @@ def execute(
     """
     first = runs[0]
     seed_everything(seed, first.device)
+    untouched = torch.default_generator.get_state()
     tensors = [tensor for run in runs for tensor in run.arguments]
     # A factory has no tensor to take its device from.
     on_device = contextlib.nullcontext() if tensors or first.device == "cpu" else torch.device(first.device)
+    unwound = private.transforms_unwound() if first.case.transform else contextlib.nullcontext()
     try:
-        with on_device, first.ambient():
+        with on_device, first.ambient(), unwound:
             results = forward(*tensors)
-        first.rng_after = torch.get_rng_state()
+            _wait_for(first.device)
+        first.rng_after = torch.default_generator.get_state()
+        first.drew = not torch.equal(first.rng_after.view(torch.int64), untouched.view(torch.int64))
         for run, result in zip(runs, results, strict=True):
             run.result, run.seen = result, outputs_of(result)
             run.look_up(run.cotangents)
         if first.case.backward is not None:
             try:
                 _backward(runs, settle)
+                _wait_for(first.device)
             except Exception as error:
                 raise BackwardError from error
         for run in runs:
@@ -134,6 +186,12 @@ def execute(
     finally:
         if first.subject:
             first.subject.restore()
+
+
+def _wait_for(device: str) -> None:
+    """A device may report an error only now, which would otherwise be pinned on a later case."""
+    if device != "cpu" and (wait := getattr(getattr(torch, torch.device(device).type, None), "synchronize", None)):
+        wait()
 
 
 def execute_alone(run: Run, seed: int, settle: Cotangents | None = None, copies: bool = False) -> Run:
@@ -178,10 +236,17 @@ def _backward(runs: Sequence[Run], settle: Cotangents | None) -> None:
             runs[0].cotangents = settle.fresh(runs[0].device)
         pairs = [pair for run in runs for pair in _weighted(run, source)]
         slots = [(run, Slot(kind, name), leaf) for run in runs for name, leaf in run.leaves.items()]  # type: ignore[arg-type]
-        with runs[0].ambient():
+        with runs[0].ambient(), _outside_autocast(runs[0]):
             gradients = _gradients(pairs, [leaf for _, _, leaf in slots], mode if kind == "gradient" else "plain")
         for (run, slot, _), gradient in zip(slots, gradients, strict=True):
             run.seen[slot] = gradient
+
+
+def _outside_autocast(run: Run) -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's manual puts the backward pass there, even if the check itself is called under autocast."""
+    if run.case.transform and run.case.transform.kind == "autocast":
+        return torch.autocast(torch.device(run.device).type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _weighted(run: Run, kind: str) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from opparity import _torch_private as private
 from opparity._cases.case import Case, leaves
 from opparity._cases.observation import Experiment
+from opparity._cases.transforms import check_of
 from opparity._cases.values import extreme, extreme_elements, made_ordinary, peek
 from opparity._checks.outcome import DROPS_NAN, Mismatch
-from opparity._core.vocabulary import Severity
+from opparity._core.vocabulary import Check, Severity
 
 Retry = Callable[[Case], Mismatch | None]
 """Runs the subject and a live reference on the same signature with other values."""
@@ -42,7 +44,18 @@ def severity_of(mismatch: Mismatch, case: Case, retry: Retry | None, reference: 
         harmless = all(_only_underflowed(unusual[name], where) for name, where in suspects.items())
         return Severity.WRONG if harmless and _is_ordinary(mismatch) else Severity.EDGE
     again = retry(case.map(lambda name, spec: made_ordinary(spec, suspects[name]) if name in suspects else spec))
+    again = again and of_its_transform(again, case)
     return Severity.WRONG if again and again.kind == mismatch.kind and not again.small else Severity.EDGE
+
+
+def of_its_transform(mismatch: Mismatch, case: Case) -> Mismatch:
+    """Whatever goes wrong under a transform is filed under that transform's check."""
+    if case.transform is None:
+        return mismatch
+    message = mismatch.message
+    if case.transform.has_tangents:
+        message = re.sub(r"^result\[1\]\[(\d+)\]", r"the tangent of output \1", message)
+    return replace(mismatch, check=Check(check_of(case.transform)), message=message)
 
 
 def _only_underflowed(values: torch.Tensor, where: torch.Tensor) -> bool:
@@ -93,7 +106,7 @@ class _FollowingMasks(private.DispatchMode):
         self._exponentiated: set[str] = set()
         self._origins = WeakTensorKeyDictionary({tensor: {name} for name, tensor in inputs.items()})
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, operands = private.op_name(op).partition("::")[2], leaves((args, kwargs), torch.Tensor)
         self.met_softmax |= bool(_TAKES_MASK.search(name))
         self.masks |= self._origins_of(_maskable(name, operands))
@@ -103,7 +116,7 @@ class _FollowingMasks(private.DispatchMode):
         elif name == "sum" and self._exponentiated:
             self.masks |= self._exponentiated
             self.met_softmax = True
-        result = op(*args, **(kwargs or {}))
+        result = op(*args, **kwargs)
         for tensor in leaves(result, torch.Tensor) if origins else ():
             self._origins[tensor] = origins if _holds_mask(tensor) else set()
         return result

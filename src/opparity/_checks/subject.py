@@ -12,15 +12,30 @@ import torch
 
 from opparity import _torch_private as private
 from opparity._cases import given, tree
-from opparity._cases.case import Case, Tensor
+from opparity._cases.case import Case, Tensor, leaves
 from opparity._catalog.op import USER, Op
 from opparity._checks import flags as switches
 from opparity._checks import pairing
 from opparity._checks.captured import Captured
 from opparity._checks.compiled import Compilation
 from opparity._core.errors import UsageError
+from opparity._models.files import Binding
 
 Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What a subject with inputs of its own does not promise, apart from `only`."""
+
+    overwrites: frozenset[str] = frozenset()
+    """The tensors of the case that it may leave changed."""
+    backward_once: bool = False
+
+    def applied(self, case: Case) -> Case:
+        """Autograd lets a subject overwrite an input that takes a gradient only if that is a copy."""
+        overwrites = any(case.tensors[name].requires_grad for name in self.overwrites)
+        return replace(case, producer="clone") if overwrites else case
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +49,7 @@ class Subject:
     case: Case | None = None
     """The inputs that the user gave."""
     only: Callable[..., bool] | None = None
+    contract: Contract = field(default_factory=Contract)
     objects: Sequence[Any] = ()
     reference_state: Mapping[str, Tensor] = field(default_factory=dict)
     """A reference module's tensors, each under the name of its partner in the subject."""
@@ -44,6 +60,10 @@ class Subject:
     flags: switches.Flags = field(default_factory=switches.default_dtype)
     """What the subject's file, or its caller, has set for it."""
     notes: tuple[str, ...] = ()
+    made_with: tuple[Any, ...] | None = None
+    """The constructor's arguments, if its file defines a class and no instance."""
+    binding: Binding | None = None
+    """Set if it is a model file, which runs in its own runtime whatever the target is."""
 
     @property
     def own_reference(self) -> bool:
@@ -119,16 +139,18 @@ def for_inputs(
     name: str | None = None,
 ) -> Subject:
     if not callable(function):
-        raise UsageError(f"The subject must be a function or a module, not {type(function).__name__}.")
+        raise UsageError(
+            f"The subject must be a function, a module or the path of a model file, not {type(function).__name__}."
+        )
     _require_callable(subject=function, reference=reference)
     if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
         raise UsageError(f"kwargs must map names to arguments, not be {kwargs!r}.")
-    name = name or getattr(function, "__name__", type(function).__name__)
+    name = name or private.custom_operator_name(function) or getattr(function, "__name__", type(function).__name__)
     case, objects = given.describe(name, args, kwargs, state_of(function), seed)
     reference = function if reference is None or reference == function else reference
     mine, theirs = state_of(function), state_of(reference)
     captured = Captured((function, mine), (reference, theirs))
-    subject = Subject(name, function, reference, None, case, None, objects, captured=captured)
+    subject = Subject(name, function, reference, case=case, objects=objects, captured=captured)
     if reference is function or not (mine or theirs):
         return subject
 
@@ -140,6 +162,26 @@ def for_inputs(
     state = given.describe(name, (), {}, {names[own]: tensor for own, tensor in theirs.items()}, seed)[0].state
     notes = tuple(pairing.notes(mine, theirs, pairs))
     return replace(subject, reference_state=state, reference_names=names, notes=notes)
+
+
+def with_contract(subject: Subject, only: Function | None, overwrites: Any, backward_once: Any) -> Subject:
+    """The subject with what it does not promise. `overwrites` has positions or names of its arguments."""
+    _require_callable(only=only)
+    assert subject.case is not None
+    case, names = subject.case, iter(subject.case.arguments)
+    places: list[tuple[int | str, Any]] = [*enumerate(case.args), *case.kwargs.items()]
+    held = {place: [next(names) for _ in leaves(value, Tensor)] for place, value in places}
+    with contextlib.suppress(TypeError, ValueError):
+        parameters = signature_of(subject.function).parameters.values()
+        positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        held |= {name: held[position] for position, name in enumerate(positional[: len(case.args)])}
+    wanted = list(overwrites) if isinstance(overwrites, list | tuple | set | frozenset) else [overwrites]
+    for place in wanted:
+        if not (isinstance(place, int | str) and held.get(place)):
+            choices = ", ".join(repr(key) for key, tensors in held.items() if tensors)
+            raise UsageError(f"overwrites takes positions or names of tensor arguments ({choices}), not {place!r:.80}.")
+    written = frozenset(name for place in wanted for name in held[place])
+    return replace(subject, only=only, contract=Contract(written, bool(backward_once)))
 
 
 def _effects(subject: Subject, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> pairing.Effects:

@@ -14,6 +14,7 @@ from opparity._cases.case import Case, dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, identical
 from opparity._checks import finite_differences, windows
 from opparity._checks.assertions import value_mismatch
+from opparity._checks.budget import over_budget
 from opparity._checks.cuts import Cut
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reference import CallConvention, LiveReference
@@ -78,6 +79,7 @@ class Trial:
     """The outputs whose few elements passed, but are off by more than a bias may be."""
     elements: int = field(default=0, init=False)
     """How many have been compared."""
+    _window: windows.Latest = field(default_factory=dict, init=False)
 
     @property
     def case(self) -> Case:
@@ -111,6 +113,18 @@ class Trial:
         if eager is not None and not (measure and slot.kind == "output") and identical(value, eager):
             # How most cases end, without the cost of any evidence.
             return Verdict(judged=value.numel())
+        verdict = self._judged(slot, value, eager, measure, opinion)
+        if self.settings.oracle_device and (verdict.deviation or verdict.doubt or verdict.difference):
+            # The CPU is the arbiter.
+            self.settings = replace(self.settings, oracle_device=None)
+            vars(self).pop("evidence", None)
+            self._window.clear()
+            return self._judged(slot, value, eager, measure, opinion)
+        return verdict
+
+    def _judged(
+        self, slot: Slot, value: torch.Tensor, eager: torch.Tensor | None, measure: bool, opinion: torch.Tensor | None
+    ) -> Verdict:
         if eager is not None and opinion is None and (verdict := self._through_windows(slot, value, eager, measure)):
             return verdict
         return judge(slot, value, eager, self.evidence, self.settings, measure, opinion)
@@ -126,12 +140,14 @@ class Trial:
             return None
 
         def evidence_of(part: LiveReference) -> Evidence:
-            return evidence_from(self.subject, part, self.grants, self.got, on_trial=False)
+            return evidence_from(self.subject, part, self.grants, self.got, False, settings.oracle_device)
 
-        return windows.Windows(slot, value, eager, cut, evidence_of, settings).verdict(measure)
+        return windows.Windows(slot, value, eager, cut, evidence_of, settings, self._window).verdict(measure)
 
     def compare(self, check: Check, values: Observation) -> Mismatch | None:
         """Judge the subject's values, whose shapes and dtypes are right, and record the verdict under `check`."""
+        if self.settings.budget is not None and not (self.plain_eager or self._draws_differ):
+            return self._within_budget(check, values, self.settings.budget)
         doubts, judged, unjudged = [], 0, Counter[str]()
         for slot, value in values.items():
             tensor = as_tensor(value)
@@ -159,6 +175,16 @@ class Trial:
             self.judged.add(check)
         return None
 
+    def _within_budget(self, check: Check, values: Observation, budget: float) -> Mismatch | None:
+        for slot, value in values.items():
+            got, expected = as_tensor(value), as_tensor(self.eager.seen[slot])
+            assert got is not None and expected is not None
+            self.elements += got.numel()
+            if mismatch := over_budget(check, slot, got, expected, budget):
+                return mismatch
+        self.judged.add(check)
+        return None
+
     def _record(self, check: Check, slot: Slot, tensor: torch.Tensor, verdict: Verdict, reason: str) -> None:
         if verdict.leans and slot.kind == "output":
             self.leaning.append(slot)
@@ -184,11 +210,17 @@ class Trial:
 
 
 def live_evidence(trial: Trial) -> LiveEvidence:
-    return evidence_from(trial.subject, trial.live, trial.grants, trial.got, trial.plain_eager)
+    device = trial.settings.oracle_device
+    return evidence_from(trial.subject, trial.live, trial.grants, trial.got, trial.plain_eager, device)
 
 
 def evidence_from(
-    subject: Subject, reference: LiveReference, grants: AllowedPrecision, got: Run, on_trial: bool
+    subject: Subject,
+    reference: LiveReference,
+    grants: AllowedPrecision,
+    got: Run,
+    on_trial: bool,
+    device: str | None = None,
 ) -> LiveEvidence:
     """`got` is the subject's run, whose dtypes say how far it may round. `on_trial` says that it is eager's own."""
     if subject.user_reference or reference.convention.convert is not None:
@@ -205,7 +237,7 @@ def evidence_from(
         return finite_differences.disagreement(subject, reference, evidence.oracle, slot)
 
     parts = reference.experiment, reference.eager.seen, reference.values, grants, reference.case.seed
-    evidence = LiveEvidence(*parts, on_trial, slope if subject.torch_reference else None)
+    evidence = LiveEvidence(*parts, on_trial, slope if subject.torch_reference else None, device)
     return evidence
 
 

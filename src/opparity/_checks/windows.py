@@ -5,7 +5,7 @@ eager's, and those that are further go into more windows.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 import torch
@@ -23,9 +23,13 @@ from opparity._judge.screening import Screen
 FEWEST_ELEMENTS = 2**19
 """A value with more is judged through windows."""
 _SAMPLE, _POINTWISE_SAMPLE, _WINDOW = 2**12, 2**14, 2**17
+_COSTLY_WINDOW, _SMALL_SAMPLE = 2**21, 2**8
+"""Where each element sums very many terms, as in a weight's gradient, the sample is smaller."""
 _TIERS: tuple[Tier, ...] = ("quick", "with_internals")
 _SHARE = 0.75
 """Of the error that the sample's typical element is allowed. An element that is closer to eager's is right."""
+Latest = dict[Hashable, tuple[LiveReference, Evidence]]
+"""The last window of a trial, by its key. The gradients of several inputs often have the same."""
 
 
 class _NotApart(Exception):
@@ -41,9 +45,10 @@ class Windows:
         cut: Cut,
         evidence_of: Callable[[LiveReference], Evidence],
         settings: Settings,
+        latest: Latest,
     ) -> None:
         self._slot, self._got, self._eager, self._cut = slot, got, eager, cut
-        self._evidence_of, self._settings = evidence_of, settings
+        self._evidence_of, self._settings, self._latest = evidence_of, settings, latest
         self._dice = torch.Generator().manual_seed(settings.seed)
         self._lengths = {0: _POINTWISE_SAMPLE} if cut.pointwise else _lengths(cut)
 
@@ -83,11 +88,8 @@ class Windows:
 
     def _judged(self, indices: Indices, measure: bool, part: Part) -> tuple[Verdict, Evidence]:
         slot, got, whole = self._slot, self._cut.of(self._got, indices), self._cut.of(self._eager, indices)
-        try:
-            reference = self._cut.reference(indices)
-        except Exception as error:
-            raise _NotApart from error
-        eager, evidence = as_tensor(reference.eager.seen.get(slot)), self._evidence_of(reference)
+        reference, evidence = self._call(indices)
+        eager = as_tensor(reference.eager.seen.get(slot))
         if eager is None or eager.shape != whole.shape:
             raise _NotApart
         if judge(slot, whole, eager, evidence, self._settings, part="furthest").deviation:
@@ -100,6 +102,16 @@ class Windows:
         times = self._got.numel() // got.numel()
         verdict = replace(verdict, judged=verdict.judged * times, unjudged=verdict.unjudged * times)
         return replace(verdict, deviation=deviation, difference=difference), evidence
+
+    def _call(self, indices: Indices) -> tuple[LiveReference, Evidence]:
+        if (key := self._cut.key(indices)) not in self._latest:
+            self._latest.clear()
+            try:
+                reference = self._cut.reference(indices)
+            except Exception as error:
+                raise _NotApart from error
+            self._latest[key] = reference, self._evidence_of(reference)
+        return self._latest[key]
 
     def _limit(self, screen: Screen, sample: Indices, evidence: Evidence) -> float:
         """The distance from eager that needs no evidence, by the cheapest envelope that covers every element."""
@@ -160,9 +172,10 @@ def _lengths(cut: Cut) -> dict[int, int]:
     def window(each: dict[int, int]) -> int:
         return math.prod(each.get(axis, length) for axis, length in enumerate(cut.shape))
 
-    while cut.elements(lengths) > _WINDOW:
+    while (elements := cut.elements(lengths)) > _WINDOW:
+        least = _SAMPLE if elements <= _COSTLY_WINDOW else _SMALL_SAMPLE
         halved = (lengths | {axis: length // 2} for axis, length in lengths.items() if length > 1)
-        if not (options := [each for each in halved if window(each) >= _SAMPLE]):
+        if not (options := [each for each in halved if window(each) >= least]):
             break
         lengths = min(options, key=cut.elements)
     return lengths

@@ -3,7 +3,7 @@
 import sys
 import time as clock
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -20,7 +20,18 @@ def check(
         list[str] | None,
         Argument(metavar="[OP | GLOB | @FAMILY | FILE.py]...", help="What to check. By default, the whole catalog."),
     ] = None,
-    impl: options.Impl = None,
+    impl: Annotated[
+        str | None,
+        Option(
+            metavar="FILE.py[:NAME]", help="Your version of the operator, or the solution of a KernelBench problem."
+        ),
+    ] = None,
+    vary: Annotated[
+        bool | None, Option("--vary/--no-vary", help="Make other calls from a subject file's, and try transforms.")
+    ] = None,
+    vary_only: Annotated[
+        list[str] | None, Option(metavar="WHAT", help="Vary just these: sizes, values, scalars, parameters or calls.")
+    ] = None,
     workload: Annotated[
         str | None, Option("--from", metavar="FILE.py", help="Run this script, and check just the calls that it makes.")
     ] = None,
@@ -29,7 +40,8 @@ def check(
         Option(
             "--check",
             metavar="C",
-            help="forward, gradient, layout, mutation, errors, rng or repeat. By default, all that apply.",
+            help="forward, gradient, layout, mutation, errors, rng, repeat, jvp, vmap, autocast or registration. "
+            "By default, all that apply.",
         ),
     ] = None,
     dtypes: Annotated[list[str] | None, Option("--dtype", metavar="D", help="Generate only these dtypes.")] = None,
@@ -42,6 +54,7 @@ def check(
         bool | None, Option("--shrink/--no-shrink", help="Shrink failures and name their triggers (the default).")
     ] = None,
     bench: Annotated[bool, Option("--bench", help="Also time each subject that passes, beside its reference.")] = False,
+    coverage: Annotated[bool, Option("--coverage", help="Say which ATen overloads the cases reach.")] = False,
     out: options.RunOut = None,
     resume: Annotated[bool, Option("--resume", help="Finish the run in --out.")] = False,
     shard: Annotated[str | None, Option(metavar="I/N", help="Check the I-th of N shares of the operators.")] = None,
@@ -56,11 +69,17 @@ def check(
     def requested(common: Common) -> Invocation:
         # The file's operators and time are for a sweep, and `--from` brings calls of its own.
         values, sweeps = common.file.values, workload is None
-        own = {"checks": options.listed(checks), "dtypes": options.listed(dtypes), "cases": cases, "shrink": shrink}
+        own: dict[str, Any] = {
+            "checks": options.listed(checks),
+            "dtypes": options.listed(dtypes),
+            "cases": cases,
+            "shrink": shrink,
+        }
+        own["vary"] = options.listed(vary_only) or vary
         return Invocation(
             tuple(subjects or (common.file.ops if sweeps else ())),
             impl,
-            common.settings(huge=huge, **own),
+            common.settings(huge=huge, coverage=coverage, **own),
             common.imports,
             common.timeout(timeout),
             seconds(time, "--time") if time is not None else values.get("time") if sweeps else None,
@@ -78,6 +97,8 @@ def check(
             raise UsageError(
                 "--from runs on this machine and keeps no run folder, so it takes no --resume or --scheduler."
             )
+        if vary or vary_only:
+            raise UsageError("--from keeps the calls that its file makes, so it takes no --vary.")
         raise locate.check_workload(workload, asked, out, as_json)
     if resume and out is None:
         raise UsageError("--resume needs --out DIR, the folder of the run to continue.")
@@ -90,14 +111,23 @@ def check(
             asked = Invocation.of(store.earlier)
         with started(advice, local=scheduler is None) as stdout:
             from opparity._cli.sweep import Command
-            from opparity._report import timings
+            from opparity._report import overloads, pairs, timings
+            from opparity._torch_private import aten_overloads
 
             output = Output(stdout, as_json, endless=asked.time is not None and asked.settings.cases is None)
             with output.terminal:
                 command = Command(asked, ExecutionOptions(jobs, scheduler, store, began), output.terminal)
                 result = command.run(suites := command.suites())
                 result, times = command.timed(suites, result) if bench else (result, [])
-            if bench:
-                print(f"\n{timings.table(times)}", file=sys.stderr if as_json else stdout, flush=True)
-            output.conclude(result, **({"bench": timings.as_json(times)} if bench else {}))
+            more: dict[str, Any] = {"bench": timings.as_json(times)} if bench else {}
+            tables = [timings.table(times)] if bench else []
+            if any(suite.source.solution for suite in suites):
+                graded = command.pipeline.totals.by_subject(asked.settings)
+                more["pairs"], tables = pairs.as_json(graded, times), [*tables, pairs.table(graded, times)]
+            if asked.settings.coverage:
+                counted = command.pipeline.totals.overloads(), *aten_overloads()[1:]
+                more["coverage"], tables = overloads.as_json(*counted), [*tables, overloads.summary(*counted)]
+            for table in tables:
+                print(f"\n{table}", file=sys.stderr if as_json else stdout, flush=True)
+            output.conclude(result, **more)
     raise options.exit_with(result.status)

@@ -48,10 +48,16 @@ def _common(
         list[str] | None, Option("--target-option", metavar="KEY=VALUE", help="An option of the target.")
     ] = None,
     device: Annotated[str | None, Option(metavar="D", help="The subject's device. References run on the CPU.")] = None,
+    oracle_device: Annotated[
+        str | None, Option(metavar="D", help="A device with float64 that takes over the judge's products.")
+    ] = None,
     seed: Annotated[int | None, Option(metavar="S", help="The same seed gives the same cases and findings.")] = None,
     precision: Annotated[str | None, Option(metavar="P", help="Allow tf32, float16, bfloat16 or a float8.")] = None,
     rtol: Annotated[float | None, Option(metavar="R", help="Replace the envelope with a relative tolerance.")] = None,
     atol: Annotated[float | None, Option(metavar="A", help="Replace the envelope with an absolute tolerance.")] = None,
+    budget: Annotated[
+        float | None, Option(metavar="E", help="Replace the envelope with a relative L2 error, for a lossy subject.")
+    ] = None,
     fail_on: Annotated[
         str | None,
         Option(
@@ -72,7 +78,7 @@ def _common(
 ) -> Common:
     keywords: dict[str, Any] = {"target": target, "target_options": options.key_values(target_options) or None}
     keywords |= {"device": device, "seed": seed, "precision": precision, "rtol": rtol, "atol": atol}
-    keywords |= {"fail_on": fail_on, "engines": engines}
+    keywords |= {"budget": budget, "fail_on": fail_on, "engines": engines, "oracle_device": oracle_device}
     return Common(
         {name: value for name, value in keywords.items() if value is not None},
         tuple(imports or ()),

@@ -12,9 +12,9 @@ from opparity._aten.precision import AllowedPrecision, grants
 from opparity._cli.running import ExecutionOptions, Invocation
 from opparity._cli.sweep import Command
 from opparity._core import events
-from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError
 from opparity._core.result import Result
+from opparity._core.settings import is_file_name
 from opparity._core.text import abridged, amount, plural
 from opparity._core.vocabulary import Check, Status
 from opparity._goldens.folder import Damaged, Recording

@@ -3,10 +3,12 @@
 import signal
 import sys
 import traceback
+from typing import Annotated
 
 import typer
 
-from opparity._cli import check, diff, goldens, known, listing, locate, profile, report
+import opparity
+from opparity._cli import check, diff, goldens, known, listing, locate, profile, report, sensitivity
 from opparity._core.errors import UsageError
 
 app = typer.Typer(
@@ -17,8 +19,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"opparity {opparity.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(check.check)
 app.command()(locate.locate)
+app.command()(sensitivity.sensitivity)
 app.command()(profile.profile)
 app.command()(goldens.record)
 app.command()(goldens.replay)

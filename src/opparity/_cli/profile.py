@@ -12,9 +12,10 @@ from typer import Argument, Option
 
 from opparity._cli import options
 from opparity._core.errors import UsageError, member
+from opparity._profile import steps
 from opparity._profile.rows import Row
 from opparity._profile.totals import By
-from opparity._profile.views import pyprof
+from opparity._profile.views import comparison, pyprof, table
 from opparity._report.json import VERSION
 
 if TYPE_CHECKING:
@@ -26,12 +27,27 @@ class _Run(NamedTuple):
     wall_ns: int | None = None
     """Set for a script, which ran on this machine."""
     failure: str | None = None
+    notes: Sequence[str] = ()
+    skipped: bool = False
+
+    @property
+    def recorded_ns(self) -> int | None:
+        """The time that the rows lie in, which is not known once steps are left out."""
+        return None if self.skipped else self.wall_ns
 
 
 def profile(
     subject: Annotated[Path, Argument(metavar="SCRIPT.py | TRACE", help="A script to run, or a saved trace.")],
     arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="The script's arguments.")] = None,
-    by: Annotated[str | None, Option(metavar="call|op|module|kernel", help="What a row is. By default, op.")] = None,
+    by: Annotated[
+        str | None, Option(metavar="ROW", help="op (the default), call, module, tree, class, phase or kernel.")
+    ] = None,
+    depth: Annotated[int | None, Option(metavar="N", min=1, help="Roll modules up to this depth.")] = None,
+    rows: Annotated[int | None, Option(metavar="N", min=1, help="Show only the first rows.")] = None,
+    skip: Annotated[int, Option(metavar="N", min=0, help="Leave out this many warm-up steps.")] = 0,
+    against: Annotated[
+        Path | None, Option(metavar="SCRIPT.py | TRACE", help="Compare with this earlier script or trace.")
+    ] = None,
     as_json: options.Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV and nothing else on stdout.")] = False,
     columns: Annotated[
@@ -52,6 +68,12 @@ def profile(
     _exclusive({"-c": listed, "--json": as_json})
     _exclusive({"--nvtx": nvtx, "options for the table or the page": any((by, as_json, as_csv, listed, width, html))})
     _verify_subject(subject, is_script, needs_script=bool(nvtx or arguments))
+    _exclusive({"--against": against, "-c, --csv, --html, --depth or --nvtx": any((listed, as_csv, html, depth, nvtx))})
+    if depth and grouping not in (By.MODULE, By.TREE):
+        raise UsageError("--depth goes with --by module or --by tree.")
+    if earlier := against and against.expanduser().absolute():
+        comparison.grouping(grouping)
+        _verify_subject(earlier, True, False)
     _verify_page(html, subject, {"--peak-tflops": peak_tflops, "--peak-gbps": peak_gbps})
 
     if nvtx:
@@ -60,11 +82,20 @@ def profile(
     # The script may change the working directory.
     page = html and html.expanduser().absolute()
     with options.own_stdout() if as_json or as_csv else contextlib.nullcontext(sys.stdout) as stdout:
-        run = _recorded(subject, arguments or ()) if is_script else _saved(subject)
+        subject, view = subject.absolute() if earlier else subject, table.View(grouping, depth, rows)
+        before = earlier and _run_of(earlier, arguments or (), skip)
+        _conclude(earlier or subject, before.failure if before else None)
+        run = _run_of(subject, arguments or (), skip)
         if page and run.rows:
             _write_page(page, subject.name, run, _peaks(run, peak_tflops, peak_gbps))
-        if run.rows or not run.failure:
-            _print(run, grouping, listed, as_json, as_csv, width or _terminal_width(stdout), stdout)
+        if before and as_json:
+            options.print_json({"version": VERSION} | comparison.as_json(run.rows, before.rows, grouping, rows), stdout)
+        elif before:
+            print(
+                comparison.render(run.rows, before.rows, grouping, width or _terminal_width(stdout), rows), file=stdout
+            )
+        elif run.rows or not run.failure:
+            _print(run, view, listed, as_json, as_csv, width or _terminal_width(stdout), stdout)
     _conclude(subject, run.failure)
 
 
@@ -104,6 +135,11 @@ def _annotated(path: Path, arguments: Sequence[str]) -> str | None:
         return script.run(path, arguments)
 
 
+def _run_of(path: Path, arguments: Sequence[str], skip: int) -> _Run:
+    run = _recorded(path, arguments) if path.suffix.lower() == ".py" else _saved(path)
+    return run._replace(rows=steps.after_warm_up(run.rows, skip), skipped=True) if skip and not run.failure else run
+
+
 def _recorded(path: Path, arguments: Sequence[str]) -> _Run:
     from opparity._profile import script
     from opparity._profile.live.recording import record
@@ -117,14 +153,15 @@ def _recorded(path: Path, arguments: Sequence[str]) -> _Run:
 def _saved(path: Path) -> _Run:
     from opparity._profile import traces
 
-    return _Run(traces.read(path))
+    notes: list[str] = []
+    return _Run(traces.read(path, notes.append), notes=notes)
 
 
 def _peaks(run: _Run, tflops: float | None, gbps: float | None) -> "Peaks":
     from opparity._profile.views.roofline import Peaks
 
     compute, memory = tflops and tflops * 1e12, gbps and gbps * 1e9
-    if run.wall_ns is None or (compute and memory):
+    if run.wall_ns is None or (compute and memory) or any(row.untimed for row in run.rows):
         return Peaks(compute, memory, "as given")
     from opparity._profile.live import peaks
 
@@ -137,22 +174,33 @@ def _write_page(path: Path, title: str, run: _Run, peaks: "Peaks") -> None:
     from opparity._profile.views import page
 
     try:
-        path.write_text(page.render(title, run.rows, peaks, run.wall_ns), encoding="utf-8", errors="replace")
+        path.write_text(page.render(title, run.rows, peaks, run.recorded_ns), encoding="utf-8", errors="replace")
     except OSError as error:
         raise UsageError(f"--html {path} cannot be written: {error.strerror}.") from None
 
 
 def _print(
-    run: _Run, by: By, listed: list[str] | None, as_json: bool, as_csv: bool, width: int | None, stdout: TextIO
+    run: _Run,
+    view: table.View,
+    listed: list[str] | None,
+    as_json: bool,
+    as_csv: bool,
+    width: int | None,
+    stdout: TextIO,
 ) -> None:
-    from opparity._profile.views import records, table
+    from opparity._profile.views import records
 
     if as_json:
-        options.print_json({"version": VERSION} | records.as_json(run.rows, by, run.wall_ns), stdout)
+        options.print_json({"version": VERSION} | records.as_json(run.rows, view, run.recorded_ns, run.notes), stdout)
     elif listed:
         print(pyprof.render(run.rows, listed, as_csv, width), file=stdout)
     else:
-        print(records.as_csv(run.rows, by) if as_csv else table.render(run.rows, by, width, run.wall_ns), file=stdout)
+        text = (
+            records.as_csv(run.rows, view)
+            if as_csv
+            else table.render(run.rows, view, width, run.recorded_ns, run.notes)
+        )
+        print(text, file=stdout)
 
 
 def _terminal_width(stream: TextIO) -> int | None:

@@ -16,23 +16,24 @@ from opparity._catalog import lookup
 from opparity._cli import options
 from opparity._cli.running import ExecutionOptions, Invocation
 from opparity._core import events
-from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError
 from opparity._core.measurements import Timing
 from opparity._core.result import Result
+from opparity._core.settings import is_file_name, target_file
 from opparity._core.vocabulary import Status
-from opparity._pipeline import timing
+from opparity._pipeline import kernelbench, timing
 from opparity._pipeline.executors import SubprocessExecutor
 from opparity._pipeline.findings import ReproFolder
 from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
-from opparity._pipeline.suites import Live, Suite, by_name
+from opparity._pipeline.suites import Graded, Live, Suite, by_name
 from opparity._store.records import FAILED, Entry, Header, Sweep
 from opparity._targets import registry
 from opparity._workers import file_bundle
 from opparity._workers.cluster import Cluster
 from opparity._workers.process import LocalWorker, Worker
 
+_DEVICE_BYTES_A_WORKER = 3 * 2**30
 _PACKAGES = ("opparity", "torch", "numpy", "scipy")
 _GRAVEST_FIRST = (*FAILED, Status.KNOWN, Status.ERROR, Status.PASS, Status.UNSUPPORTED)
 """Beside its time, a subject's verdict is the first of these that any of its cases had."""
@@ -57,9 +58,11 @@ class Command:
 
     def suites(self) -> list[Live]:
         """For the subjects that were asked for, in all shards."""
-        stored = {Source(entry.op, entry.file, entry.symbol): entry.named for entry in self.asked.entries}
+        stored = {_source_of(entry): entry.named for entry in self.asked.entries}
         limited = not self.asked.settings.huge
-        return [Live(replace(s, limited=limited), named) for s, named in (stored or _sources(self.asked)).items()]
+        sources = stored or _sources(self.asked)
+        kind = Graded if len(sources) > 1 and all(source.solution for source in sources) else Live
+        return [kind(replace(source, limited=limited), named) for source, named in sources.items()]
 
     def run(
         self, suites: Sequence[Suite], notes: Sequence[str] = (), goldens: Mapping[str, str] | None = None
@@ -70,7 +73,8 @@ class Command:
             raise UsageError(
                 f"Shard {asked.shard} is empty: shards are split by operator, and there are {len(suites)}."
             )
-        files = files_of([suite.source for suite in suites], asked.imports) if store or how.scheduler else {}
+        own = [str(found[0])] if (found := target_file(asked.settings.target)) else []
+        files = files_of([suite.source for suite in suites], (*asked.imports, *own)) if store or how.scheduler else {}
         if store:
             header = self.header(suites, file_bundle.digests(files) | dict(goldens or {}))
             store.begin(structs.replace(header, notes=(*notes, *header.notes)))
@@ -84,12 +88,16 @@ class Command:
         with contextlib.ExitStack() as stack:
             address, jobs = self._how.scheduler, self._how.jobs
             cluster = stack.enter_context(contextlib.closing(Cluster(address, files))) if address else None
-            make, count = (cluster.worker, cluster.slots) if cluster else (LocalWorker, usable_cores())
+            make, count = (
+                (cluster.worker, cluster.slots) if cluster else (LocalWorker, default_jobs(self.asked.settings.device))
+            )
             yield [stack.enter_context(contextlib.closing(make())) for _ in range(jobs or count)]
 
     def header(self, suites: Sequence[Suite], digests: dict[str, str]) -> Header:
         asked, named = self.asked, by_name(suites).items()
-        entries = (Entry(name, s.source.op, s.source.file, s.source.symbol, s.named) for name, s in named)
+        entries = (
+            Entry(name, s.source.op, s.source.file, s.source.symbol, s.named, s.source.solution) for name, s in named
+        )
         versions = {"python": platform.python_version()}
         for name in (*_PACKAGES, *registry.packages_of(asked.settings.target)):
             with contextlib.suppress(metadata.PackageNotFoundError):
@@ -121,8 +129,33 @@ class Command:
         return replace(result, status=Status.FAIL, notes=(*result.notes, *late), _gaps=()) if late else result, timings
 
 
+def _source_of(entry: Entry) -> Source:
+    return Source(
+        entry.op, entry.file, entry.symbol, solution=entry.solution, label=entry.name if entry.solution else None
+    )
+
+
+def _pairs(problems: Sequence[str], solutions: str) -> dict[Source, bool]:
+    """KernelBench's problems with their solutions: two files, or two folders."""
+    if len(problems) != 1:
+        raise UsageError("--impl with a file or a folder alone needs exactly one KernelBench problem, or one folder.")
+    posed, solved = (Path(name).expanduser().resolve() for name in (problems[0], solutions))
+    if posed.is_dir() != solved.is_dir() and posed.exists() and solved.exists():
+        raise UsageError(f"{problems[0]} and {solutions} must be two files or two folders.")
+    if not (posed.is_dir() and solved.is_dir()):
+        return {Source(file=options.existing_file(problems[0]), solution=options.existing_file(solutions)): True}
+    pairs = kernelbench.pairs_in(posed, solved).items()
+    return {Source(file=file, solution=other, label=file.relative_to(posed).as_posix()): True for file, other in pairs}
+
+
+def _names_files(name: str) -> bool:
+    return is_file_name(name) or Path(name).expanduser().is_dir()
+
+
 def _sources(asked: Invocation) -> dict[Source, bool]:
     """Each with whether it was asked for by its name, and not by a glob, a family or the whole catalog."""
+    if asked.impl is not None and _names_files(asked.impl) and any(map(_names_files, asked.subjects)):
+        return _pairs(asked.subjects, asked.impl)
     sources: dict[Source, bool] = {}
     for name in asked.subjects or ["*"]:
         if is_file_name(name) or os.sep in name:
@@ -141,7 +174,8 @@ def _sources(asked: Invocation) -> dict[Source, bool]:
 
 
 def files_of(sources: Sequence[Source], imports: Sequence[str]) -> dict[Path, bytes]:
-    files = [source.file for source in sources if source.file] + [Path(name) for name in imports if is_file_name(name)]
+    files = [file for source in sources for file in (source.file, source.solution) if file]
+    files += [Path(name) for name in imports if is_file_name(name)]
     try:
         return file_bundle.pack(files, [name for name in imports if not is_file_name(name)])
     except OSError as error:
@@ -158,6 +192,20 @@ def _hardware(device: str) -> dict[str, str | int]:
     with contextlib.suppress(Exception):
         hardware["device"] = str(torch.get_device_module(device).get_device_name(device))
     return hardware
+
+
+def default_jobs(device: str) -> int:
+    """One for each core, or as many as an accelerator's memory holds, since each takes a context there."""
+    # The CPU and most out-of-tree devices do not say how much they have.
+    with contextlib.suppress(Exception):
+        module = torch.get_device_module(device)
+        total = (
+            module.recommended_max_memory()
+            if device.startswith("mps")
+            else module.get_device_properties(device).total_memory
+        )
+        return max(1, min(usable_cores(), total // _DEVICE_BYTES_A_WORKER))
+    return usable_cores()
 
 
 def usable_cores() -> int:

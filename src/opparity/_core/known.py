@@ -14,6 +14,7 @@ TRAITS = (
     *("nan", "inf", "large", "small", "zero", "negative", "ties", "extreme", "empty", "mixed dtypes"),
     *("strided", "strided out", "strided gradient", "shared memory", "sharded", "fused", "invalid"),
     *("method", "inplace", "out", "twice", "second", "checkpoint", "reentrant", "frozen"),
+    "after other calls",
 )
 """Besides these there are `KEYWORD=VALUE`, `KEYWORD=*`, `calls OPERATOR` and `invalid: HOW`."""
 

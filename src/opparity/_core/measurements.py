@@ -1,4 +1,4 @@
-"""The measurements that reports show and `diff` compares. None of it is public."""
+"""The measurements that reports show and `diff` compares. Only `Layer` is public, in `Result.layers`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -53,6 +53,21 @@ class MeasuredCall:
     error: float | None
     """As `Sample.relative`. Infinite errors, and calls that were not measured, have None."""
     remark: str = ""
+    subject_module: str | None = None
+    """Set for a part of two models. `module` is then in the reference, and `error` is a relative L2 error."""
+    so_far: float | None = None
+    """The error that the subject has here when it runs by itself."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer of a model that is lossy on purpose. Errors are relative L2 errors of the layer's result."""
+
+    module: str
+    error: float
+    """When the model runs by itself."""
+    added: float
+    """When the layer is fed the reference's inputs."""
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opparity._core.measurements import FailureDetails
-from opparity._core.text import abridged, plural
+from opparity._core.measurements import FailureDetails, Layer
+from opparity._core.text import abridged, columns, percent, plural
 from opparity._core.vocabulary import Check, Severity, Status, rank
 
 _ALSO_SHOWN = 8
@@ -45,6 +45,8 @@ class Finding:
     """The other operators of the run that fail in the same way, and get no finding of their own for it."""
     diagnosis: str | None = None
     """How the value is wrong, such as "2.0% too large everywhere", where one description fits its errors."""
+    subject_module: str | None = None
+    """From `locate` with a reference: the place in the subject, or a file's node. `module` is in the reference."""
     _evidence: FailureDetails | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -54,10 +56,9 @@ class Finding:
         if self.also:
             rows["also"] = abridged(self.also, _ALSO_SHOWN)
         if self.module is not None:
-            rows = {
-                "module": f"{self.module or 'the model itself'}, {self.direction}",
-                "source": str(self.source),
-            } | rows
+            place = {"module": f"{self.module or 'the model itself'}, {self.direction}"}
+            place |= {} if self.subject_module is None else {"subject": self.subject_module or "the model itself"}
+            rows = place | {"source": str(self.source)} | rows
         cases = plural(self.cases, "case")
         heading = (
             f"{self.severity.upper()} {self.op} on {self.target}, {self.device}: {self.check}, {cases} [{self.id}]"
@@ -82,6 +83,8 @@ class Result:
     """The known failures that were tried and did not fail."""
     differences: tuple[Finding, ...] = ()
     """Results that differ where PyTorch leaves them open. With `fail_on="open"` they are findings instead."""
+    layers: tuple[Layer, ...] = ()
+    """From `locate` with a reference and a budget, the error by layer."""
     _gaps: tuple[str, ...] = ()
     """The notes that say why the run is inconclusive or unsupported."""
 
@@ -125,14 +128,16 @@ def reason(result: Result) -> str:
 def closing_lines(result: Result) -> str:
     """The differences, the notes and the verdict, without the findings."""
     shown = result.differences[:_DIFFERENCES_SHOWN]
-    lines = [f"open: {one.op}, {plural(one.cases, 'case')} [{one.id}]: {one.message}" for one in shown]
+    errors = [[layer.module, percent(layer.error), percent(layer.added)] for layer in result.layers]
+    lines = [columns(["Layer", "Error", "Added"], errors, [False, True, True], None)] if errors else []
+    lines += [f"open: {one.op}, {plural(one.cases, 'case')} [{one.id}]: {one.message}" for one in shown]
     if shown:
         lines.append(about_differences(result))
     lines += [f"note: {note}" for note in result.notes if note not in result._gaps[:_GAPS_SHOWN]]
     lines += [f"stale: a known failure that now passes: {entry}" for entry in result.stale]
     if result.ok and result.resolution:
-        errors = ", ".join(f"{error:.2g} in {dtype}" for dtype, error in result.resolution.items())
-        lines.append(f"would have caught a relative error of {errors}")
+        caught = ", ".join(f"{error:.2g} in {dtype}" for dtype, error in result.resolution.items())
+        lines.append(f"would have caught a relative error of {caught}")
     counts = ", ".join(f"{count} {status}" for status, count in result.counts.items() if count) or "none run"
     findings, cases = plural(len(result.findings), "finding"), plural(result.cases, "case")
     verdict = f"{result.status.upper()}: {findings} in {cases} ({counts})"

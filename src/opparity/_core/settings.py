@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypedDict
 
 from opparity._core.errors import UsageError, member, unknown
 from opparity._core.known import KnownFailure
-from opparity._core.vocabulary import Check, Precision, Severity
+from opparity._core.vocabulary import Check, Convention, Precision, Severity, Vary
 
 DEFAULT_TIMEOUT = 60
 """In seconds, for one case in a worker."""
@@ -28,10 +29,14 @@ class Keywords(TypedDict, total=False):
     precision: str | None
     rtol: float | None
     atol: float | None
+    budget: float | None
     fail_on: str
     engines: bool
     shrink: bool
     time_limit: float | None
+    oracle_device: Any
+    conventions: Iterable[str]
+    refusals: Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,22 @@ class Settings:
     """The checks asked for by name. None means all that apply."""
     dtypes: tuple[str, ...] | None = None
     cases: int | None = None
+    vary: frozenset[Vary] | None = None
+    """For a subject with inputs of its own. None is its default: nothing, or all for a KernelBench problem."""
     huge: bool = False
     """Whether to add a case past 2^31 elements."""
     shrink: bool = True
+    budget: float | None = None
+    """The relative L2 error that each result of a lossy subject may have. It replaces the envelope."""
     time_limit: float | None = None
     """In seconds, for a function's run. The command's `--time` is a budget to spend instead."""
+    oracle_device: str | None = None
+    """Where the products and convolutions of the float64 reruns may run."""
+    conventions: frozenset[Convention] = frozenset()
+    refusals: tuple[str, ...] = ()
+    """These two add to the target's own. A refusal is a pattern for the errors by which it declines a call."""
+    coverage: bool = False
+    """Whether to record the ATen overloads that the cases reach."""
     known: tuple[KnownFailure, ...] = ()
     """Those for this target and device, at the versions that are installed."""
     fail_on_stale: bool = False
@@ -70,12 +86,17 @@ def settings_from(
     cases: int | None = None,
     huge: bool = False,
     shrink: bool = True,
+    vary: bool | Iterable[str] | str | None = None,
+    coverage: bool = False,
 ) -> Settings:
     """Validate what the user typed."""
     for name in keywords:
         if name not in Keywords.__annotations__:
             raise TypeError(str(unknown("setting", name, Keywords.__annotations__)))
     given = {"shrink": shrink, **keywords, "checks": checks, "dtypes": dtypes, "cases": cases, "huge": huge}
+    given |= {"vary": vary, "coverage": coverage}
+    if given.get("budget") is not None and (given.get("rtol"), given.get("atol")) != (None, None):
+        raise UsageError("budget replaces the envelope, and so do rtol and atol. Give one or the other.")
     return Settings(**{name: READERS[name](name, value) for name, value in given.items() if value is not None})
 
 
@@ -116,6 +137,18 @@ def seconds(text: str, option: str) -> float:
     return total
 
 
+def target_file(target: str) -> tuple[Path, str] | None:
+    """The file and the class, if the target is named as `FILE.py:Class`."""
+    if is_file_name(target):
+        raise UsageError(f"A target in a file is named as FILE.py:Class, and {target!r} has no class.")
+    file, _, name = target.rpartition(":")
+    return (Path(file).expanduser().resolve(), name) if is_file_name(file) else None
+
+
+def is_file_name(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
 def _tolerance(key: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e308:
         raise wrong(key, "a finite number, 0 or more", value)
@@ -130,6 +163,25 @@ def _duration(key: str, value: Any) -> float:
     return float(value)
 
 
+def _varied(key: str, value: Any) -> frozenset[Vary]:
+    if isinstance(value, bool):
+        return frozenset(Vary if value else ())
+    return frozenset(several(lambda _, name: member(Vary, name, "thing to vary"), may_be_empty=True)(key, value))
+
+
+def _convention(key: str, value: Any) -> Convention:
+    return member(Convention, re.sub(r"[ -]", "_", str(value).strip()), "convention")
+
+
+def _pattern(key: str, value: Any) -> str:
+    try:
+        if re.compile(value).search("") is None:
+            return value
+    except (re.error, TypeError):
+        pass
+    raise wrong(key, "regular expressions for parts of an error message", value)
+
+
 def _mapping(key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise wrong(key, "a mapping", value)
@@ -139,15 +191,19 @@ def _mapping(key: str, value: Any) -> dict[str, Any]:
 READERS: dict[str, Reader] = {
     "target": lambda key, value: str(value).strip(),
     "target_options": _mapping,
-    "device": lambda key, value: str(value).strip().lower(),
+    **dict.fromkeys(("device", "oracle_device"), lambda key, value: str(value).strip().lower()),
     "seed": whole(0),
     "precision": lambda key, value: member(Precision, value, "precision"),
     "rtol": _tolerance,
     "atol": _tolerance,
+    "budget": _tolerance,
     "fail_on": lambda key, value: member(Severity, value, "severity"),
     "checks": lambda key, value: frozenset(several(lambda _, check: member(Check, check, "check"))(key, value)),
     "dtypes": several(lambda key, value: str(value)),
     "cases": whole(1),
+    "vary": _varied,
+    "conventions": lambda key, value: frozenset(several(_convention, may_be_empty=True)(key, value)),
+    "refusals": several(_pattern, may_be_empty=True),
     "time_limit": _duration,
-    **dict.fromkeys(("engines", "huge", "shrink"), lambda key, value: bool(value)),
+    **dict.fromkeys(("engines", "huge", "shrink", "coverage"), lambda key, value: bool(value)),
 }

@@ -10,6 +10,11 @@ _NARROWEST = 8
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
+def listed(words: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
@@ -44,6 +49,17 @@ def duration(ns: float | None) -> str:
 
 def share(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.1%}"
+
+
+def percent(error: float) -> str:
+    """A relative error, to two or three digits."""
+    return (
+        f"{error:.2g}"
+        if 0 < error < 1e-4 or error > 10
+        else f"{100 * error:.3g}%"
+        if error > 0.1
+        else f"{100 * error:.2g}%"
+    )
 
 
 def printable(text: str) -> str:

@@ -36,6 +36,37 @@ class Check(StrEnum):
     ERRORS = "errors"
     RNG = "rng"
     REPEAT = "repeat"
+    JVP = "jvp"
+    VMAP = "vmap"
+    AUTOCAST = "autocast"
+    REGISTRATION = "registration"
+
+
+TRANSFORMS = frozenset({Check.JVP, Check.VMAP, Check.AUTOCAST})
+"""The checks whose cases are other cases under a transform."""
+FURTHER = TRANSFORMS | {Check.REGISTRATION}
+"""The checks that run on generated inputs, under `vary=True`, and by name."""
+
+
+class Vary(StrEnum):
+    """What may differ from the user's example."""
+
+    SIZES = "sizes"
+    VALUES = "values"
+    SCALARS = "scalars"
+    PARAMETERS = "parameters"
+    CALLS = "calls"
+
+
+class Convention(StrEnum):
+    """A way in which a target differs from PyTorch on purpose."""
+
+    INDEX_DTYPE = "index_dtype"
+    INTEGER_PROMOTION = "integer_promotion"
+    FLUSHED_SUBNORMALS = "flushed_subnormals"
+    GRADIENTS_AT_TIES = "gradients_at_ties"
+    HALF_RUNNING_SUMS = "half_running_sums"
+    INFERENCE_ONLY = "inference_only"
 
 
 class Precision(StrEnum):

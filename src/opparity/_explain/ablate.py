@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from opparity._cases.case import Backward, Case, Drawn, Tensor, dtype_name, leaves
+from opparity._cases.case import Backward, Case, Drawn, Tensor, Transform, dtype_name, leaves
 from opparity._cases.values import values_of, with_values
 from opparity._catalog.op import FLOATS
 from opparity._checks.outcome import Failure
-from opparity._explain import edits
+from opparity._explain import edits, variations
 from opparity._explain.conditions import Condition, Trigger, traits_of_the_call
 from opparity._explain.edits import Edit
 from opparity._explain.shrink_cache import ShrinkCache, passed
@@ -34,6 +34,20 @@ def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
     case = failure.case
     if how := case.invalid:
         return Trigger([Condition(how, how, lambda other: other.invalid == how)])
+    trigger = _trigger_of_the_call(cache, failure)
+    # A call that fails without its transform too was run without it.
+    transform = failure.ran.transform
+    return Trigger([_under(transform), *trigger.conditions]) if transform else trigger
+
+
+def _under(transform: Transform) -> Condition:
+    texts = {"dual": "with dual tensors", "jvp": "under torch.func.jvp", "jvp twice": "under torch.func.jvp twice"}
+    texts |= {"vmap": f"under vmap with in_dims={transform.axes}"}
+    return Condition(texts.get(transform.kind, f"forward is under autocast to {dtype_name(transform.dtype)}"))
+
+
+def _trigger_of_the_call(cache: ShrinkCache, failure: Failure) -> Trigger:
+    case = failure.case
     edited = [(edit(case), condition) for edit, condition in _structural(case)]
     probes = [(probe, condition) for probe, condition in edited if probe is not None and probe != case]
     dtypes = {dtype: probe for dtype, edit in _other_dtypes(case) if (probe := edit(case)) is not None}
@@ -53,9 +67,14 @@ def trigger_of(cache: ShrinkCache, failure: Failure) -> Trigger:
         found = [*_dtype_condition(case, clean, failing, False), *structural]
         return Trigger(found or [Condition("the error is measured over many elements")])
     values = value_conditions(cache, case)
-    found = [*_dtype_condition(case, clean, failing, bool(values)), *values, *structural]
-    found += _size_conditions(cache, case)
-    return Trigger(found or _of_the_plainest_call(cache, case))
+    lengths = variations.length_conditions(cache, case)
+    if case.ties:
+        cache.extend(signatures=16, cases=100)
+    # One term among many may be lost in a coarser dtype, which is then no condition.
+    found = [] if lengths and failing else _dtype_condition(case, clean, failing, bool(values))
+    found += [*values, *structural, *lengths]
+    found += [] if lengths and variations.fails_when_short(cache, case) else _size_conditions(cache, case)
+    return Trigger(found or variations.range_conditions(cache, case) or _of_the_plainest_call(cache, case))
 
 
 def _of_the_plainest_call(cache: ShrinkCache, case: Case) -> list[Condition]:
@@ -116,6 +135,7 @@ def _lengthened(case: Case) -> Iterator[tuple[str, Case]]:
 
 
 def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
+    yield from variations.departures(case)
     for name, tensor in case.tensors.items():
         if tensor.storage is not None and name in case.arguments:
             yield (
@@ -142,7 +162,7 @@ def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:
             edits.setting(out_layout="contiguous"),
             _having(_laid_out("out", case.out_layout), "layout out", "strided out"),
         )
-    if case.producer:
+    if case.producer and not (case.producer == "clone" and case.varied):
         yield edits.setting(producer=None), _having("x is computed in the same graph", "fused")
     if case.backward is not None:
         yield from _of_autograd(case, case.backward)

@@ -94,6 +94,8 @@ class Explainer:
         kind = cause.failure.mismatch.kind
         alike = [f for f in cause.members if f.mismatch.kind == kind and f.mismatch.shape and not f.case.huge]
         alike = [f for f in alike if f.severity is not Severity.EDGE and cause.trigger.covers(f.case)]
+        # A result that is all zeros would be described as that, though the smallest failure's is not.
+        alike = [f for f in alike if _is_zero(cause.failure) or not _is_zero(f)]
         fullest = max(alike, key=_worth_diagnosing, default=None)
         if fullest is None or fullest.case.measure or fullest.case.large or self.budget.late:
             return fullest.mismatch.diagnosis if fullest else None
@@ -177,6 +179,10 @@ class Explainer:
     def _alone(self, cache: ShrinkCache, failure: Failure) -> Failure | None:
         """Batching changes fusion, so only a case that fails in a graph of its own counts."""
         return cache.same_failure(self.evaluate([failure.case])[0])
+
+
+def _is_zero(failure: Failure) -> bool:
+    return failure.mismatch.values is not None and complex(failure.mismatch.values[0]) == 0
 
 
 def _worth_diagnosing(failure: Failure) -> tuple[object, ...]:

@@ -67,6 +67,7 @@ def traits_of_the_call(case: Case) -> Iterator[str]:
         "shared memory": any(tensor.storage is not None for tensor in tensors),
         "sharded": bool(case.placement),
         "fused": bool(case.producer),
+        "after other calls": bool(case.history),
         "frozen": backward is not None and any(t.inexact and not t.requires_grad for t in case.arguments.values()),
         case.form: case.form != "function",
     }

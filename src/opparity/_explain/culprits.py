@@ -73,7 +73,7 @@ def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | 
 
 
 def can_have_culprit(failure: Failure) -> bool:
-    if failure.random or failure.ran.huge:
+    if failure.random or failure.ran.huge or failure.ran.transform or failure.ran.history:
         return False
     return failure.mismatch.symptom not in DEATHS if failure.ran.placement else failure.mismatch.values is not None
 
@@ -132,8 +132,8 @@ class _Listing(private.DispatchMode):
         self.views: list[_Call] = []
         self._path, self._depth, self._count = path, depth, 0
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, path = kwargs or {}, (*self._path, self._count)
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        path = (*self._path, self._count)
         self._count += 1
         pure = private.functional_form(op) or op
         if not private.op_name(op).startswith("aten::") or kernels.is_idle(op, args, kwargs):
@@ -160,8 +160,8 @@ class _Swapping(private.DispatchMode):
         super().__init__()
         self._path, self._result, self._count = path, result, 0
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, mine = kwargs or {}, self._count == self._path[0]
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        mine = self._count == self._path[0]
         self._count += 1
         if not mine:
             return op(*args, **kwargs)

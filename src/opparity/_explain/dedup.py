@@ -128,8 +128,7 @@ class _Calls(private.DispatchMode):
         self.working: set[str] = set()
         self.others: set[str] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kernels.name_of(op) != "detach" and not private.op_name(op).startswith("profiler::"):
             calls = self.others if kernels.is_idle(op, args, kwargs) else self.working
             calls.add(kernels.described(op, args, kwargs))

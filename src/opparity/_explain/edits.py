@@ -53,7 +53,20 @@ def without_gradient(name: str) -> Edit:
 
 
 def without_backward(case: Case) -> Case:
-    return replace(case.map(lambda _, tensor: replace(tensor, requires_grad=False)), backward=None)
+    plain = case.map(lambda _, tensor: replace(tensor, requires_grad=False))
+    return replace(plain, backward=None, history=tuple(map(without_backward, case.history)))
+
+
+def with_history_alike(old: Case, new: Case) -> Case:
+    """Earlier calls that all had the old shapes get the new ones, so that the size still never changes."""
+    if any(call.arguments[name].shape != spec.shape for call in old.history for name, spec in old.arguments.items()):
+        return new
+
+    def resized(name: str, spec: Tensor) -> Tensor:
+        shape = new.tensors[name].shape
+        return spec if shape == spec.shape else with_values(spec, cropped(values_of(spec), shape, [0] * spec.ndim))
+
+    return replace(new, history=tuple(call.map(resized) for call in old.history))
 
 
 def with_backward(**fields: Any) -> Edit:

@@ -61,6 +61,7 @@ def simplifications(case: Case) -> Iterator[Edit]:
 def joined(cases: Sequence[Case]) -> Case | None:
     """The calls of one graph as a program, for a failure that none shows alone. None if the first cannot be a step."""
     usable = [case for case in cases if not (case.state or case.construction or case.program or case.placement)]
+    usable = [case for case in usable if not (case.transform or case.history)]
     if not usable or usable[0] is not cases[0]:
         return None
     inputs = sum(len(case.arguments) for case in usable)
@@ -105,6 +106,8 @@ def condition(case: Case) -> Condition:
 def single_call(case: Case) -> Case | None:
     """A program of one step as an ordinary case, if the catalog has that operator."""
     if case.program is None or not is_generated(case) or len(case.program.steps) != 1 or case.state:
+        return None
+    if case.transform or case.history:
         return None
     (step,) = case.program.steps
     spelling = _entry_for(step.op)

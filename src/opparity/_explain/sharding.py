@@ -41,8 +41,7 @@ def first_astray(subject: Subject, reference: LiveReference, target: Target) -> 
 
 
 class _Watching(private.DispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = leaves((args, kwargs), DTensor)
         if not operands or kernels.name_of(op) == "detach":
             return op(*args, **kwargs)

@@ -36,8 +36,8 @@ Proposal = Callable[[Case], Sequence[Case | None]]
 """One structural change, with several ways to carry the values over."""
 SMALL = 64
 _LONG_RUNGS = (2, 129, 4097)
-_CLEAR = 1.5
-_UNSEEN = ("profile", "values", "keywords", "invalid")
+_CLEAR, _TRIES_IN_A_SEQUENCE = 1.5, 6
+_UNSEEN = ("profile", "values", "keywords", "invalid", "transform", "resize")
 
 
 def complexity(case: Case) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ def complexity(case: Case) -> tuple[int, ...]:
     oddities += len(case.placement) + programs.oddities(case)
     if case.backward:
         oddities += 1 + (case.backward.cotangent != "contiguous") + (case.backward.mode != "plain")
-    steps = len(case.program.steps) if case.program else 0
+    steps = (len(case.program.steps) if case.program else 0) + len(case.history) + case.after_a_write
     sizes = sum(max(t.numel, 1) for t in tensors), sum(sum(t.shape) + t.ndim for t in tensors)
     return steps, sizes[0], oddities, sizes[1], sum(value for _, value in case.choices)
 
@@ -100,6 +100,7 @@ class Shrinker:
         self._recipes = {name: t.values for name, t in failure.case.tensors.items() if isinstance(t.values, Drawn)}
 
     def run(self) -> Failure:
+        self._shorter_history()
         if self.best.case.large:
             self._smaller_shapes()
             if self.best.case.large:
@@ -116,6 +117,26 @@ class Shrinker:
         self._until_stuck(self._plainer, self._smaller_shapes)
         self._simpler_values()
         return self.best
+
+    def _shorter_history(self) -> None:
+        """No earlier call, then the likeliest few, then ever shorter stretches taken away."""
+        history = self.best.case.history
+        if not history or self._apply_first([_proposal(Case.alone)]) is not None:
+            return
+        self._apply_first([_proposal(edits.setting(after_a_write=False))])
+        for few in (history[:1], history[-1:], history[:2], (history[0], history[-1]), history[:3]):
+            if self._apply_first([_proposal(edits.setting(history=few))]) is not None:
+                break
+        length = len(self.best.case.history) // 2
+        while length:
+            history = self.best.case.history
+            rests = [history[:start] + history[start + length :] for start in range(0, len(history), length)]
+            found = (self._apply_first([_proposal(edits.setting(history=rest))]) for rest in rests if rest)
+            if all(place is None for place in found):
+                length //= 2
+        if self._cache.budget.width > 1:
+            # Each try compiles every call of the sequence, and shares that with no other.
+            self._cache.extend(_TRIES_IN_A_SEQUENCE, self._cache.budget.cases)
 
     def _until_stuck(self, *passes: Callable[[], None]) -> None:
         for _ in range(2 if self._cache.budget.width > 1 else 5):
@@ -173,7 +194,10 @@ class Shrinker:
         """Axes of one length usually have to stay equal, so they shrink together before they shrink apart."""
         if not (self._free_shapes or programs.is_generated(self.best.case)):
             return
-        for together in (True, False):
+        for group in self.best.case.ties:
+            name, axis = group[0]
+            self._descend(self.best.case.tensors[name].shape[axis], functools.partial(self._resizing, group, True))
+        for together in () if self.best.case.ties else (True, False):
             for length, axes in _axis_groups(self.best.case, together):
                 if all(self.best.case.tensors[name].shape[axis] == length for name, axis in axes):
                     self._descend(length, functools.partial(self._resizing, axes, together))
@@ -272,6 +296,7 @@ class Shrinker:
                 return tensor if shape == tensor.shape else _reshaped(tensor, shape)
 
             fresh = replace(case.map(resize), untied=case.untied or not together)
+            fresh = edits.with_history_alike(case, fresh)
             variants = [fresh, edits.with_integers(fresh, old, length)] if together else [fresh]
             return [candidate for variant in variants for candidate in self._carry(case, variant)]
 

@@ -5,7 +5,6 @@ into place. Readers prefer a file in `.complete`, so they see the whole recordin
 """
 
 import contextlib
-import fcntl
 import gzip
 import hashlib
 import os
@@ -19,6 +18,7 @@ from pathlib import Path
 from msgspec import structs
 
 from opparity._core.errors import UsageError, unusable_out
+from opparity._core.locks import lock
 from opparity._goldens import arrays, examples, schema
 from opparity._goldens.examples import Example
 
@@ -164,7 +164,7 @@ class Recording:
     def _begin(self) -> None:
         path = self.path
         try:
-            fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(self._handle)
             staging = [path / name for name in (_PARTIAL, _COMPLETE) if _is_folder(path / name)]
             entries = (entry for place in (path, *staging) for entry in place.iterdir() if entry not in staging)
             if other := sorted(e.name for e in entries if not (_is_ours(e) or e.name.lower() in _TOLERATED)):

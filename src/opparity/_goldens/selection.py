@@ -8,8 +8,8 @@ from pathlib import Path
 
 from opparity._catalog import lookup
 from opparity._checks.subject import Subject
-from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError, unknown
+from opparity._core.settings import Settings, is_file_name
 from opparity._goldens import folder
 from opparity._goldens.folder import Damaged, Files
 from opparity._goldens.replay import Replay, limit_memory
@@ -20,9 +20,9 @@ from opparity._pipeline.suites import Suite
 class _Limited(Source):
     """An operator whose worker is held to a limit on memory, even if it only runs a repro."""
 
-    def load(self, seed: int) -> Subject:
+    def load(self, settings: Settings) -> Subject:
         limit_memory(0)
-        return super().load(seed)
+        return super().load(settings)
 
 
 def select(path: Path, asked: Sequence[Suite]) -> tuple[list[Replay], list[str]]:

@@ -22,7 +22,7 @@ _OTHER_LIBRARY = 1e-9
 _BEYOND_DOUBT = 100
 """A quarter of the elements this many times too far off need no more reruns."""
 _BLACK_BOX_MARGIN = 2
-_SPARE = 1.15
+_SPARE = 1.25
 """A resolution leaves room for the reruns that a failure would go on to make."""
 
 

@@ -9,6 +9,7 @@ from opparity._aten.precision import accumulator, differs
 _CHUNK = 2**17
 _ROWS_SAMPLED = 256
 _FLAT_ROW = 4096
+_STANDS_OUT = 1.1
 
 
 class Screen:
@@ -38,13 +39,14 @@ class Screen:
         return max(self._largest)
 
     def furthest(self, axis: int, count: int) -> torch.Tensor:
-        """The indices of this axis whose elements differ most on average."""
+        """The indices of this axis whose elements differ most on average, if that is clearly more than is usual."""
         if self._row_totals is None or len(self._shape) == 1:
             return torch.zeros(0, dtype=torch.int64)
         totals = self._column_totals
         if axis < len(self._shape) - 1:
             totals = self._row_totals.view(self._shape[:-1]).movedim(axis, 0).reshape(self._shape[axis], -1).sum(1)
-        return totals.topk(min(count, len(totals))).indices
+        largest, indices = totals.topk(min(count, len(totals)))
+        return indices[largest > _STANDS_OUT * totals.sort().values[(len(totals) - 1) // 2]]
 
     def sizes(self, positions: torch.Tensor) -> torch.Tensor:
         """Of the elements at these positions in the flattened value."""

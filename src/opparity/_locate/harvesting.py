@@ -20,6 +20,7 @@ from opparity._checks import flags
 from opparity._checks.outcome import Failure, Outcome
 from opparity._checks.reference import CallConvention, stage
 from opparity._core.errors import UsageError, summary
+from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Status
 from opparity._explain import edits
 from opparity._locate import parts, watching
@@ -99,7 +100,7 @@ def calls_of_file(path: Path, seed: int) -> list[Case]:
         # The file may change PyTorch's flags, and the folder in which `--import` is looked for.
         with flags.in_force({}), contextlib.chdir(Path.cwd()):
             if {"fn", "make_inputs"} <= set(compile(path.read_bytes(), path, "exec").co_names):
-                subject = Source(file=path).load(seed)
+                subject = Source(file=path).load(Settings(seed=seed))
                 assert subject.case is not None
                 run = stage(subject, subject.function, subject.case, InputBuffers.of(subject.case), CallConvention())
                 with subject.ambient(), collector.collecting():

@@ -12,27 +12,32 @@ from opparity._cases import given
 from opparity._cases.case import Case
 from opparity._checks import flags
 from opparity._checks.outcome import Failure, Outcome
+from opparity._checks.subject import Subject
 from opparity._core.errors import UsageError, summary
 from opparity._core.result import Finding
-from opparity._core.vocabulary import Check, Status
+from opparity._core.text import abridged
+from opparity._core.vocabulary import Check, Status, Vary
 from opparity._explain import edits
 from opparity._explain.causes import Cause
 from opparity._explain.conditions import Trigger
-from opparity._locate import parts, places, watching
+from opparity._locate import effects, parts, places, watching
 from opparity._locate.calls import CallJudge, Calls
 from opparity._locate.chart import WHOLE, Chart
 from opparity._locate.fusions import SubgraphSearch, name_of
 from opparity._locate.parts import Part
 from opparity._locate.trace import Operation, Trace
 from opparity._locate.tracing import trace_of
+from opparity._models.graph import Place
 from opparity._pipeline.context import Request
 from opparity._pipeline.executors import Executor
 from opparity._pipeline.failures import FailureSample
+from opparity._pipeline.given_plan import variations_of
 from opparity._pipeline.known import KnownFailures
 from opparity._pipeline.plan import Plan
 from opparity._pipeline.sources import Source
 from opparity._pipeline.triage import Triage
 from opparity._store.records import JUDGED, FindingRecord
+from opparity._vary.variations import Wanted
 
 _OPTIONS_OF_A_WHOLE = ("plan", "placements")
 _NO_PART = "the whole model fails, but no operator or subgraph of it does when it is run on its own"
@@ -48,6 +53,7 @@ class Model(Calls):
         self._checks = frozenset({Check.FORWARD, Check.GRADIENT} if backward else {Check.FORWARD})
         self._faults: list[dict[Part, Failure]] = []
         self._whole: Failure | None = None
+        self._resized: list[Failure] = []
 
     def plan(self, executor: Executor, until: float | None) -> Plan:
         context, target = executor.context, executor.context.target
@@ -59,22 +65,22 @@ class Model(Calls):
                 "Leave it out to try every placement of each operator, or use check."
             )
         subject = context.subject(self.source)
-        assert subject.case is not None
-        case = _whole(subject.case, self._backward)
+        case = whole_call(subject, self._backward)
         try:
             with flags.in_force({}):
-                self._trace, self._non_finite = trace_of(subject, case)
+                self._trace, self._non_finite, _ = trace_of(subject, subject.function, case)
         except Exception as error:
             cause = summary(error.__cause__ or error)
             raise UsageError(f"{self.source.name} does not run in eager on the CPU: {cause}") from error
         checks = self._checks | (target.checks & {Check.MUTATION})
-        return Plan(checks, cases=(replace(case, measure=True, given=True),), budget=1 + len(self._trace.operations))
+        return Plan(checks, cases=(given.as_given(case),), budget=1 + len(self._trace.operations))
 
     def search(self, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
         judge, trace, (case,) = CallJudge(executor, request.checks, known), self._trace, executor.context.cases(request)
         self._say("judging the whole model")
         (whole,) = judge.judge(self.source, [case])
         judge.forget_graphs()
+        resized = self._at_other_sizes(executor, request, known) if whole.status is Status.PASS else []
         if whole.failure and whole.failure.mismatch.check is Check.MUTATION:
             # Otherwise it is left out: alone, a call may hand back its operand where the model never notices.
             self._checks = request.checks
@@ -82,6 +88,8 @@ class Model(Calls):
 
         self._say(f"judging {len(trace.operations)} operator calls on their own")
         outcomes = _judge_each(trace, judge)
+        idle = {} if whole.failure else self._excused(outcomes, executor)
+        outcomes |= idle
         self._faults = _by_operator(outcomes)
         self.passed.update(operation.name for operation, outcome in outcomes.items() if outcome.status is Status.PASS)
 
@@ -89,7 +97,7 @@ class Model(Calls):
         if (executor.context.target.fuses and whole.status is not Status.PASS) or (whole.failure and not self._faults):
             self._say("searching for subgraphs that fail")
             sound = [op for op, outcome in outcomes.items() if outcome.status in (Status.PASS, Status.INCONCLUSIVE)]
-            subgraphs.run(sound, too_deep=whole.status is Status.INCONCLUSIVE)
+            subgraphs.run([op for op in sound if op not in idle], too_deep=whole.status is Status.INCONCLUSIVE)
         self._faults += subgraphs.found
 
         counted = [*outcomes.values(), *subgraphs.counted]
@@ -104,17 +112,40 @@ class Model(Calls):
             self._say("measuring the error of each operator")
             self.chart.count(WHOLE, whole)
             self.chart.measure(trace, outcomes, executor)
-        return [whole, *counted]
+        return [whole, *counted, *resized]
+
+    def _excused(self, outcomes: Mapping[Operation, Outcome], executor: Executor) -> dict[Operation, Outcome]:
+        """A difference that reaches no result is only a note."""
+        failures = {operation: outcome.failure for operation, outcome in outcomes.items() if outcome.failure}
+        idle = effects.without_effect(self._trace, failures, executor)
+        if idle:
+            names, first = abridged(list(dict.fromkeys(operation.name for operation in idle)), 6), idle[0]
+            self.notes.append(
+                f"the target gets some elements of {names} wrong, but they reach no result of the model; "
+                f"the first is in {first.place}: {failures[first].mismatch.message}"
+            )
+        return {op: replace(outcomes[op], status=Status.PASS, failure=None) for op in idle}
+
+    def _at_other_sizes(self, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
+        """The whole model, if its artefact is meant to take other sizes."""
+        if not executor.context.target.is_dynamic:
+            return []
+        self._say("judging the whole model at other sizes")
+        outcomes = at_other_sizes(self, executor, request, known)
+        self._resized = [outcome.failure for outcome in outcomes if outcome.failure]
+        return outcomes
 
     def claims(self, triage: Triage, sample: FailureSample) -> list[FindingRecord]:
+        line = places.definition_of(triage.executor.context.subject(self.source).function)
+        resized = [claim for claim, _ in triage.claims(self._resized)] if self._resized else []
+        resized = [structs.replace(c, finding=c.finding and placed(c.finding, "", line)) for c in resized]
         if self._whole and not self._faults:
             cause = Cause(self._whole, Trigger(otherwise=_NO_PART), [self._whole])
-            line = places.definition_of(triage.executor.context.subject(self.source).function)
-            finding = _placed(triage.finding(self.source, cause), "", line)
+            finding = placed(triage.finding(self.source, cause), "", line)
             return [FindingRecord(finding.id, 1, cause.severity, finding, triage.scopes(cause))]
         triage = replace(triage, plan=Plan(self._checks))
-        placed = [pair for failures in self._faults for pair in self._claims_by_place(triage, failures)]
-        return [claim for _, claim in sorted(placed, key=lambda pair: pair[0])]
+        found = [pair for failures in self._faults for pair in self._claims_by_place(triage, failures)]
+        return [*(claim for _, claim in sorted(found, key=lambda pair: pair[0])), *resized]
 
     def _settled(self, whole: Outcome, parts: list[Outcome], some_unheld: bool) -> Outcome:
         """The whole model's outcome, given those of its parts. While it is `given`, it must be judged for a pass."""
@@ -138,7 +169,7 @@ class Model(Calls):
         self._say(f"shrinking {name}")
         for claim, members in self.claims_of(triage, name, list(failures.values())):
             assert claim.finding is not None
-            by_place: dict[tuple[places.Place, ...], list[Part]] = {}
+            by_place: dict[tuple[Place, ...], list[Part]] = {}
             for part in sorted((part_of[id(member)] for member in members), key=lambda part: part[0].index):
                 by_place.setdefault(tuple(operation.place for operation in part), []).append(part)
             earlier: Counter[str] = Counter()
@@ -147,11 +178,25 @@ class Model(Calls):
                 key = hashlib.sha256(repr((claim.finding.id, module, earlier[module])).encode()).hexdigest()[:8]
                 earlier[module] += 1
                 cases, message = 1 + len(again), claim.finding.message + _members(part)
-                finding = _placed(replace(claim.finding, id=key, cases=cases, message=message), module, spots[0].source)
+                finding = placed(replace(claim.finding, id=key, cases=cases, message=message), module, spots[0].source)
                 yield part[0].index, structs.replace(claim, key=key, cases=cases, finding=finding)
 
 
-def _whole(case: Case, backward: bool) -> Case:
+def at_other_sizes(suite: Calls, executor: Executor, request: Request, known: KnownFailures) -> list[Outcome]:
+    """The outcomes of the request's one call when its axes have other lengths."""
+    (case,) = executor.context.cases(request)
+    wanted = Wanted(frozenset({Vary.SIZES}), gradients=case.backward is not None, layouts=False)
+    found = variations_of(suite.source, executor, replace(case, given=False, measure=False, backward=None), wanted)
+    suite.notes += found.notes
+    sizes = replace(request, items=found.cases, scope="other sizes")
+    return known.sift(suite.evaluate(executor, sizes), sizes)
+
+
+def whole_call(subject: Subject, backward: bool) -> Case:
+    assert subject.case is not None
+    case = subject.case
+    if backward and subject.binding:
+        raise UsageError("A model file has no backward pass.")
     whole = next(given.gradient_variants(case, ()), None) if backward else edits.without_backward(case)
     if whole is None:
         raise UsageError(f"{case.op} has no backward pass: no input is floating-point, and no parameter is trained.")
@@ -161,7 +206,11 @@ def _whole(case: Case, backward: bool) -> Case:
 def _judge_each(trace: Trace, judge: CallJudge) -> dict[Operation, Outcome]:
     """Every operator on its own, which separates its error from the error that it inherits. In the model's order."""
     outcomes: dict[Operation, Outcome] = {}
+    last = ""
     for chunk, cases in parts.chunks(trace, [op for op in trace.operations if op.step is not None]):
+        if trace.signature(chunk[0]) != last:
+            judge.forget_graphs()
+        last = trace.signature(chunk[-1])
         outcomes |= zip(chunk, judge.judge_calls([operation.name for operation in chunk], cases), strict=True)
     return {operation: outcomes[operation] for operation in trace.operations if operation in outcomes}
 
@@ -181,7 +230,7 @@ def _members(part: Part) -> str:
     return f"; each passes alone: {', '.join(listed)}"
 
 
-def _placed(finding: Finding, module: str, source: str) -> Finding:
+def placed(finding: Finding, module: str, source: str) -> Finding:
     direction = "backward" if finding.check is Check.GRADIENT else "forward"
     return replace(finding, module=module, source=source, direction=direction)
 

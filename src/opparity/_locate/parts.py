@@ -24,7 +24,7 @@ def joinable(operation: Operation) -> bool:
     """Whether its result is the same on both sides and on any device, so that later steps may build on it."""
     entry = lookup.native().get(operation.name)
     open_result = entry is not None and entry.defined_part is not None and operation.name != "Tensor.__setitem__"
-    return operation.step is not None and bool(operation.reads) and not (operation.random or open_result)
+    return operation.step is not None and bool(operation.reads) and not (operation.seed is not None or open_result)
 
 
 def cases_of(trace: Trace, parts: Sequence[Part], entry: str) -> list[Case]:
@@ -127,11 +127,11 @@ class _Builder:
             Step(operation.name, *substitute((operation.step.args, operation.step.kwargs), Var, operand))
         )
         self._variables |= {new: self._variable(old) for new, old in operation.rewritten.items()}
-        for value, position in operation.results.items():
-            if position is None:
-                self._variables[value] = result
+        for value, path in operation.results.items():
+            if path:
+                self._items[value] = result, int(path.strip("[]"))
             else:
-                self._items[value] = result, position
+                self._variables[value] = result
         return result
 
     def _escaping(self) -> Iterator[int]:
@@ -141,7 +141,7 @@ class _Builder:
             readers = {value: self._trace.readers.get(value, ()) for value in operation.makes}
             unread = not any(readers.values())
             for value, others in readers.items():
-                if unread or value in self._trace.outputs or not members.issuperset(others):
+                if unread or value in self._trace.outputs.values() or not members.issuperset(others):
                     yield value
 
     def _variable(self, value: int) -> Var:

@@ -2,29 +2,26 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from opparity._models.graph import Place
+
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _LAYERS = str(Path(torch.nn.modules.__file__).parent / "_")[:-1]
-_OURS = tuple(str(Path(__file__).parents[1] / package / "_")[:-1] for package in ("_locate", "_checks"))
-
-
-class Place(NamedTuple):
-    module: str
-    """As in `named_modules()`, where the model itself is the empty string."""
-    source: str
-
-    def __str__(self) -> str:
-        return f"{self.module or 'the model itself'} ({self.source})"
+_OURS = tuple(str(Path(__file__).parents[1] / package) for package in ("_locate", "_checks", "_torch_private"))
 
 
 class Places:
-    def __init__(self, model: torch.nn.Module | None) -> None:
+    def __init__(self, model: torch.nn.Module | None, returned: Callable[[str, Any], None]) -> None:
+        """`returned` is told of each call of a module as it ends, with its result."""
+        self._returned = returned
+        self.modules: list[torch.nn.Module] = []
+        """Those that are running, the outermost first."""
         self._paths: dict[torch.nn.Module, str] = {} if model is None else {m: n for n, m in model.named_modules()}
         self._stack: list[str] = []
 
@@ -43,10 +40,21 @@ class Places:
         if module not in self._paths and not self._stack:
             # The subject is a function that calls a model, whose parts then go by their names in it.
             self._paths = {part: name for name, part in module.named_modules()} | self._paths
+        self.modules.append(module)
         self._stack.append(self._paths.get(module, self._stack[-1] if self._stack else ""))
 
-    def _leave(self, *_: Any) -> None:
-        del self._stack[-1:]
+    def _leave(self, module: torch.nn.Module, _: Any, result: Any) -> None:
+        if self._stack and module in self._paths:
+            self._returned(self._stack[-1], result)
+        del self._stack[-1:], self.modules[-1:]
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """That of a parameter or buffer of a module that is running."""
+        for module in reversed(self.modules):
+            for name, own in (*module.named_parameters(), *module.named_buffers()):
+                if own is tensor:
+                    return f"{self._paths.get(module, '')}.{name}".removeprefix(".")
+        return None
 
 
 def _line() -> str:

@@ -1,48 +1,26 @@
 """A model's run as a list of operations. It holds the weights and inputs, and no activation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from opparity._cases.buffers import InputBuffers
-from opparity._cases.case import Step, Tensor, Var, leaves, substitute
-from opparity._checks.runs import seed_everything
-from opparity._locate.places import Place
-from opparity._locate.watching import tensors_in
+from opparity._cases.case import Step, Tensor, Var, substitute
+from opparity._cases.values import values_of
+from opparity._models.graph import Graph, Node
 
 
-@dataclass(eq=False)
-class Operation:
-    """Each `Var` is a value of the trace. A tensor that is written to becomes a new value."""
+@dataclass(eq=False, kw_only=True)
+class Operation(Node):
+    """Its `call` is exactly what the model called."""
 
-    index: int
-    name: str
-    call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-    """Exactly what the model called."""
     step: Step | None
     """The same as data, if it can be checked."""
-    results: dict[int, int | None]
-    """The values that it returns, each with its position if it returns several."""
-    rewritten: dict[int, int]
-    """The value that each tensor has after a write, with the one that it had before."""
-    place: Place
     takes_gradient: bool
-    random: bool
-    autocast: torch.dtype | None
-    """The dtype of the autocast region that the call is in."""
     narrows_to: torch.dtype | None
-    """The same, if autocast converts this call's operands."""
-
-    @cached_property
-    def reads(self) -> list[int]:
-        return list(dict.fromkeys(var.index for var in leaves(self.call[1:], Var)))
-
-    @property
-    def makes(self) -> list[int]:
-        return [*self.results, *self.rewritten]
+    """The dtype to which autocast converts this call's operands."""
 
 
 @dataclass
@@ -53,8 +31,26 @@ class Trace:
     """Shape, dtype and strides. Those that no operation makes hold their elements too."""
     foreign: dict[int, torch.Tensor] = field(default_factory=dict)
     """The given tensors that are not dense, and so have no description."""
-    weights: set[int] = field(default_factory=set)
-    outputs: set[int] = field(default_factory=set)
+    weights: dict[int, str] = field(default_factory=dict)
+    inputs: dict[str, int] = field(default_factory=dict)
+    outputs: dict[str, int] = field(default_factory=dict)
+    memory: dict[int, int] = field(default_factory=dict)
+    returns: list[tuple[str, int]] = field(default_factory=list)
+    """These five are as in a `Graph`."""
+
+    def graph(self) -> Graph:
+        """With a copy of the weights and inputs."""
+        made = {value for operation in self.operations for value in operation.makes}
+        sources = {value: self._source(value) for value in range(len(self.values)) if value not in made}
+        tracked = {value for value, spec in enumerate(self.values) if spec.requires_grad}
+        ends = self.inputs, dict(self.outputs), self.weights
+        return Graph(list(self.operations), sources, *ends, self.memory, tracked, self.returns)
+
+    def _source(self, value: int) -> torch.Tensor:
+        if value in self.foreign:
+            return self.foreign[value]
+        spec = self.values[value]
+        return values_of(spec) if spec.given is None else InputBuffers({"": spec}).fresh().tensors[""].detach()
 
     @cached_property
     def readers(self) -> dict[int, list[Operation]]:
@@ -76,23 +72,15 @@ class Trace:
 
     def replay(self, wanted: Sequence[Operation]) -> Iterator[tuple[Operation, dict[int, torch.Tensor]]]:
         """Runs the model again, and stops before each wanted operation with its operands. Only live values are kept."""
-        stops, live = set(wanted), dict(self.foreign)
-        seed_everything(self.seed, "cpu")
+        stops, live = set(wanted), dict[int, torch.Tensor]()
         for operation in self.operations[: max((stop.index + 1 for stop in stops), default=0)]:
             for value in operation.reads:
                 if value not in live:
-                    live[value] = InputBuffers({"": self.values[value]}).fresh().tensors[""].detach()
+                    live[value] = self._source(value)
             if operation in stops:
                 yield operation, {value: live[value] for value in operation.reads}
-            self._run(operation, live)
+            with torch.no_grad():
+                live |= operation.run(live)
             for value in (*operation.reads, *operation.makes):
                 if self.readers.get(value, [operation])[-1] is operation:
                     live.pop(value, None)
-
-    def _run(self, operation: Operation, live: dict[int, torch.Tensor]) -> None:
-        function, args, kwargs = substitute(operation.call, Var, lambda var: live[var.index])
-        with torch.no_grad(), torch.autocast("cpu", operation.autocast, enabled=operation.autocast is not None):
-            returned = function(*args, **kwargs)
-        tensors = tensors_in(returned)
-        live |= {new: live[old] for new, old in operation.rewritten.items()}
-        live |= zip(operation.results, tensors, strict=False)

@@ -11,7 +11,7 @@ from opparity._cases.case import Case, dtype_name
 from opparity._checks.outcome import Failure, Outcome
 from opparity._core.vocabulary import Check, Status
 from opparity._repro import rendering
-from opparity._store.records import VERSION, Batch, Cell, Difference
+from opparity._store.records import JUDGED, VERSION, Batch, Cell, Difference
 
 
 def filed(outcome: Outcome, case: Case) -> Outcome:
@@ -43,6 +43,11 @@ def batch_of(subject: str, start: int, outcomes: Sequence[Outcome], seen: set[in
         notes=tuple(dict.fromkeys(note for outcome in cases for note in outcome.notes)),
         resolution={dtype: error if math.isfinite(error) else None for dtype, error in worst.items()},
         differences=tuple(differences.values()),
+        overloads={
+            name: case.status in JUDGED
+            for case in sorted(cases, key=lambda c: c.status in JUDGED)
+            for name in sorted(case.overloads)
+        },
         version=VERSION,
     )
 

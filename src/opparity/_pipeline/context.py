@@ -1,26 +1,32 @@
 """What a process needs in order to run cases: the target, the subjects and their generators."""
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import torch
 
 from opparity._cases.case import Case
 from opparity._cases.generate import Generator, Key, Space
 from opparity._catalog.op import Op
 from opparity._checks.outcome import Outcome
 from opparity._checks.runner import Runner, Watch
-from opparity._checks.subject import Subject
-from opparity._core.config.loading import is_file_name
-from opparity._core.settings import Settings
+from opparity._checks.subject import Contract, Subject
+from opparity._checks.survey import Survey, survey
+from opparity._core.settings import Settings, is_file_name, target_file
 from opparity._core.vocabulary import Check, Status
 from opparity._pipeline import limits
 from opparity._pipeline.batches import filed
 from opparity._pipeline.sources import Source
-from opparity._pipeline.user_files import import_extension
+from opparity._pipeline.user_files import import_extension, target_in
 from opparity._targets import registry
 from opparity._targets.base import Target
+from opparity._vary.variations import Variations, Wanted, variations
 from opparity._workers.file_bundle import under
+
+_MUCH = 2**24
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class UserInputs:
 
     case: Case
     own_reference: bool
+    contract: Contract
+    is_file: bool
+    free_sizes: bool
+    """Whether it is a model file with dimensions that it leaves open."""
 
 
 class RunContext:
@@ -74,13 +84,20 @@ class RunContext:
         self.imports = tuple(str(under(root, Path(name))) if is_file_name(name) else name for name in imports)
         for name in self.imports:
             import_extension(name)
-        create = functools.partial(registry.create, verify_device=False) if elsewhere else registry.create
-        self.target: Target = create(settings.target, settings.target_options, settings.device)
+        if not elsewhere:
+            registry.verify(settings.device)
+        if own := target_file(settings.target):
+            kind = target_in(under(root, own[0]), own[1])
+            self.target: Target = kind("", settings.target_options, settings.device)
+        else:
+            self.target = registry.create(settings.target, settings.target_options, settings.device)
         self.target.timeout = timeout
+        if settings.oracle_device and not elsewhere:
+            registry.verify(settings.oracle_device, torch.float64)
         self.runner = Runner(self.target, settings)
         self.subject = functools.lru_cache(maxsize=16)(self._load)
         self.generator = functools.lru_cache(maxsize=16)(self._generator)
-        self._scope = ""
+        self._scope, self._held_weights = "", False
 
     def ready(self) -> None:
         """Calling this on an executor waits for its worker to start."""
@@ -88,7 +105,16 @@ class RunContext:
     def given(self, source: Source) -> UserInputs:
         subject = self.subject(source)
         assert subject.case is not None
-        return UserInputs(subject.case, subject.own_reference)
+        free = subject.binding is not None and subject.binding.has_free_sizes
+        return UserInputs(subject.case, subject.own_reference, subject.contract, subject.binding is not None, free)
+
+    def survey(self, source: Source, cases: Sequence[Case]) -> Survey:
+        with self.runner.surroundings(subject := self.subject(source)):
+            return survey(subject, cases, self.settings.device)
+
+    def variations(self, source: Source, case: Case, wanted: Wanted) -> Variations:
+        with self.runner.surroundings(subject := self.subject(source)):
+            return variations(subject, case, self.target, wanted)
 
     def cases(self, request: Request) -> Sequence[Case]:
         if not any(isinstance(item, Key) for item in request.items):
@@ -101,6 +127,12 @@ class RunContext:
             return request.perform(self, watch)
         if request.scope != self._scope:
             self._scope, self.runner = request.scope, Runner(self.target, self.settings)
+            if self._held_weights:
+                # Graphs are full of cycles, and each holds a copy of its tensors.
+                gc.collect()
+        self._held_weights = any(
+            isinstance(item, Case) and (item.heavy or item.elements > _MUCH) for item in request.items
+        )
         cases, subject = self.cases(request), self.subject(request.source)
         limited = request.space is not None and not self.settings.huge
         excesses = [limits.excess_of(case) if limited else None for case in cases]
@@ -114,7 +146,8 @@ class RunContext:
 
     def _load(self, source: Source) -> Subject:
         here = replace(source, file=source.file and under(self.root, source.file))
-        return here.load(self.settings.seed)
+        here = replace(here, solution=source.solution and under(self.root, source.solution))
+        return here.load(self.settings)
 
     def _generator(self, op: Op, space: Space) -> Generator:
         return Generator(op.name, op.generate, space, self.settings.seed, self.target.place)

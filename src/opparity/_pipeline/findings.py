@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from opparity._cases.case import dtype_name
+from opparity._cases.case import dtype_name, outline
 from opparity._checks.outcome import Failure, Mismatch
 from opparity._checks.reference import CallConvention, with_out
 from opparity._core.known import DEATHS
@@ -25,13 +25,14 @@ from opparity._pipeline.context import RunContext
 from opparity._pipeline.executors import Executor, WorkerLost
 from opparity._pipeline.sources import Source
 from opparity._repro import names, rendering, script
-from opparity._repro.confirm import confirm
+from opparity._repro.confirm import PASSED, confirm
 from opparity._workers.file_bundle import under
 
 _START_UP_SECONDS = 120
 _LEAST_SECONDS = 2
 """No script imports torch in less."""
 _SAMPLES_TRIED = 8
+_AFTER = "the given call comes first"
 
 
 class ReproFolder:
@@ -58,6 +59,10 @@ class Repro(NamedTuple):
     problem: str | None
     parameters: dict[int, str]
     """The names of the subject's positional arguments, which only an executor can read."""
+    needs_example: bool = False
+    """The script fails only because it makes the user's own call first."""
+    runtime: str | None = None
+    """The one that a model file runs in."""
 
 
 def finding_for(
@@ -74,10 +79,13 @@ def finding_for(
     path = folder.claim(f"{re.sub(r'[^A-Za-z0-9_]+', '_', source.name)[:80]}-{identity}")
     seconds = _START_UP_SECONDS + (context.timeout or 600) + context.target.compile_seconds
     seconds = seconds if until is None else min(seconds, round(until - time.monotonic(), 1))
+    trigger = str(cause.trigger)
     try:
-        files, problem, parameters = executor.call(reproduce, source, failure, str(cause.trigger), path.name, seconds)
+        repro = executor.call(reproduce, source, failure, trigger, path.name, seconds)
+        files, problem, parameters, follows, runtime = repro
+        trigger += f"; {_AFTER}" if follows else ""
     except WorkerLost as error:
-        problem, parameters = str(error).splitlines()[0], {}
+        problem, parameters, runtime = str(error).splitlines()[0], {}, None
         files = {".py": f"# Not confirmed: the script could not be written. {problem}\n".encode()}
     except BaseException:
         path.unlink()
@@ -88,14 +96,14 @@ def finding_for(
     return Finding(
         id=identity,
         op=source.name,
-        target=settings.target,
+        target=runtime or settings.target,
         device=settings.device,
         dtype=dtype_name(failure.ran.dtype),
         check=mismatch.check,
         status=Status(mismatch.symptom) if mismatch.symptom in DEATHS else Status.FAIL,
         severity=cause.severity,
         message=_message(mismatch, shown),
-        trigger=names.renamed(str(cause.trigger), shown),
+        trigger=names.renamed(trigger, shown),
         repro=path,
         repro_confirmed=problem is None,
         call=rendering.summary(failure.ran, shown),
@@ -137,15 +145,17 @@ def _details(cause: Cause, parameters: dict[int, str]) -> FailureDetails:
 
 def reproduce(context: RunContext, source: Source, failure: Failure, trigger: str, name: str, seconds: float) -> Repro:
     """Writes and runs the script on an executor, which has the device but may not have the run folder."""
-    origin = script.Origin(under(context.root, source.file), source.symbol) if source.file else None
+    file, symbol = (source.solution, "ModelNew") if source.solution else (source.file, source.symbol)
     subject = context.subject(source)
+    origin = script.Origin(under(context.root, file), symbol) if file and not subject.binding else None
+    runtime = subject.binding.file.runtime if subject.binding else None
     settings = context.settings if source.seed is None else replace(context.settings, seed=source.seed)
     if failure.ran.form == "out" and "out" not in failure.ran.kwargs:
         # The process died before it could report the tensors that it had made for `out=`.
         failure = replace(failure, ran=with_out(subject, failure.ran, CallConvention()) or failure.ran)
     parameters = names.parameters_of(subject, failure.ran)
     shown = names.names_for(failure.ran, parameters)
-    where = f"{source.name} on {settings.target} ({settings.device}, torch {torch.__version__})"
+    where = f"{source.name} on {runtime or settings.target} ({settings.device}, torch {torch.__version__})"
     heading = "\n".join([where, _message(failure.mismatch, shown), names.renamed(trigger, shown)])
     script_context = script.Context(context.target, settings, context.imports, context.timeout, shown)
     with tempfile.TemporaryDirectory(prefix="opparity-repro-") as scratch:
@@ -155,9 +165,16 @@ def reproduce(context: RunContext, source: Source, failure: Failure, trigger: st
         problem: str | None = "it was not run, because the time limit was reached" if complete else "it has a gap"
         if complete and seconds >= _LEAST_SECONDS:
             context.allow(seconds + _START_UP_SECONDS)
-            problem = confirm(path, failure.mismatch, seconds)
+            problem = confirm(path, failure.mismatch, seconds, getattr(context.target, "python", None))
+    if problem == PASSED and (example := failure.ran.example) and not failure.ran.history:
+        # A function may keep something from its first call, which was long ago in this process.
+        ran = replace(failure.ran, history=(replace(example, example=example),))
+        if outline(ran, False) == outline(ran.origin, False):
+            again = reproduce(context, source, replace(failure, ran=ran), f"{trigger}; {_AFTER}", name, seconds)
+            if again.problem is None:
+                return again._replace(needs_example=True)
     if context.root:
         files[".py"] = files[".py"].replace(os.fsencode(context.root), b"")
     if complete and problem:
         files[".py"] = f"# Not confirmed: when this script was run by itself, {problem!r}\n".encode() + files[".py"]
-    return Repro(files, problem, parameters)
+    return Repro(files, problem, parameters, runtime=runtime)

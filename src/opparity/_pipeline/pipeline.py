@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opparity._core import events
 from opparity._core.result import Result
@@ -77,7 +78,8 @@ class Pipeline:
         with contextlib.closing(self.context.target):
             _Scheduler(self, self._unfinished(ours, share), workers, limit).run()
         notes = [*(note for suite in ours.values() for note in suite.notes), *notes, *self.context.runner.notes]
-        return self.totals.result(self.context.settings, notes, [name for name in names if name not in ours])
+        result = self.totals.result(self.context.settings, notes, [name for name in names if name not in ours])
+        return replace(result, layers=tuple(layer for suite in ours.values() for layer in suite.layers))
 
     @property
     def elapsed(self) -> float:

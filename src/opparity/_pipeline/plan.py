@@ -1,4 +1,4 @@
-"""Which cases a subject gets, given the checks and the target."""
+"""Which cases an operator gets, given the checks and the target."""
 
 import functools
 import warnings
@@ -7,31 +7,30 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opparity._cases import given
-from opparity._cases.case import BackwardMode, Case, Form, dtype_name
+from opparity._cases.case import BackwardMode, Case, Form, TransformKind, dtype_name
 from opparity._cases.generate import Generator, Key, Space
-from opparity._catalog.op import ALL, FLOAT8, Op
-from opparity._checks import subject
+from opparity._catalog.op import ALL, FLOAT8, USER, Op
+from opparity._checks import conventions, subject
 from opparity._checks.errors import NoGradientAtAll, declined
 from opparity._checks.outcome import Outcome
 from opparity._checks.reference import Rejected, run_reference
+from opparity._checks.survey import Survey
 from opparity._core.dtypes import spelled
-from opparity._core.errors import UsageError, unknown
+from opparity._core.errors import unknown
 from opparity._core.settings import Settings
-from opparity._core.vocabulary import Check
-from opparity._pipeline.context import RunContext, UserInputs
+from opparity._core.vocabulary import FURTHER, TRANSFORMS, Check, Convention
+from opparity._pipeline.context import RunContext
+from opparity._pipeline.executors import Executor, WorkerLost
 from opparity._pipeline.sources import Source
 from opparity._targets.base import Target
-from opparity._targets.eager import is_plain_eager
+from opparity._targets.eager import is_eager, is_plain_eager
 
 Evaluate = Callable[[Sequence[Case], frozenset[Check]], list[Outcome]]
 _INVALID_SHARE = 0.1
-_CASES_IN_A_TASK = 200
-_MOST_FOR_ALL_VARIANTS = 2**21
+_CASES_IN_A_TASK, _SURVEYED = 200, 12
 _SECONDS_A_CASE, _SECONDS_A_GRAPH = 0.02, 1
 """Generous guesses, for one case without a compiler and for one signature with one."""
-_FEWER_VARIANTS = "the inputs are large, so at most one other layout and one backward pass were tried"
-_FORWARD_ONLY = "no gradient flows through the subject, so it was checked as a forward-only kernel"
+FORWARD_ONLY = "no gradient flows through the subject, so it was checked as a forward-only kernel"
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,8 @@ class Plan:
     per_task: int = 1
     """Signatures in one task."""
     notes: tuple[str, ...] = ()
+    may_lack_gradient: bool = False
+    """The subject may be a forward-only kernel, and its call is too large to try that beforehand."""
 
     def batch(self, start: int, end: int | None) -> tuple[Case | Key, ...]:
         """What follows the first `start` draws. It is empty after `end` generated cases, if there is an end."""
@@ -69,11 +70,13 @@ def dtypes_named(names: Sequence[str]) -> list[torch.dtype]:
 
 
 def for_op(
-    source: Source, op: Op, context: RunContext, evaluate: Evaluate, dtypes: tuple[torch.dtype, ...] | None = None
+    source: Source, op: Op, executor: Executor, evaluate: Evaluate, dtypes: tuple[torch.dtype, ...] | None = None
 ) -> Plan:
     """`dtypes` are the supported ones, if they have been tried already."""
+    context = executor.context
     settings, target = context.settings, context.target
-    checks = checks_for(settings, target) - {Check(name) for name in op.limits if name in list(Check)}
+    checks = checks_for(settings, target, not source.stored) - {Check(n) for n in op.limits if n in list(Check)}
+    checks -= {Check.JVP} if Check.GRADIENT in op.limits else set()
     dtypes = try_dtypes(context, source) if dtypes is None else dtypes
     if settings.dtypes is not None:
         dtypes = tuple(dtype for dtype in dtypes if dtype in dtypes_named(settings.dtypes))
@@ -81,17 +84,44 @@ def for_op(
         among = f" in {' or '.join(settings.dtypes)}" if settings.dtypes else ""
         return Plan(checks, notes=() if dtypes else (f"{op.name} has no call{among} that runs on the CPU",))
     notes: tuple[str, ...] = ()
+    plain = Generator(op.name, op.generate, Space(dtypes, layouts=False, modes=()), settings.seed)
+    samples = [] if source.is_catalog_op and op.family != USER else [plain.case(Key(n, 0)) for n in range(_SURVEYED)]
+    checks, guarded = surveyed(source, executor, checks, samples)
     if Check.GRADIENT in checks and settings.checks is None and not source.is_catalog_op:
-        only_gradients = Generator(op.name, op.generate, Space(dtypes, plain=False, layouts=False), settings.seed)
-        if _forward_only(evaluate([only_gradients.case(Key(n, 0)) for n in range(12)], frozenset({Check.GRADIENT}))):
-            checks, notes = checks - {Check.GRADIENT}, (_FORWARD_ONLY,)
-    space = space_for(source, checks, context, dtypes)
+        only_gradients = Generator(
+            op.name, op.generate, Space(dtypes, plain=False, layouts=False, guarded=guarded), settings.seed
+        )
+        if forward_only(evaluate([only_gradients.case(Key(n, 0)) for n in range(12)], frozenset({Check.GRADIENT}))):
+            checks, notes = checks - {Check.GRADIENT, Check.JVP}, (FORWARD_ONLY,)
     budget = settings.cases or target.signatures * target.draws
     # A small budget still gets a few dozen signatures where they are cheap, and a few where they are not.
     draws = max(1, min(target.draws, budget // (4 if target.batch_size > 1 else 12)))
+    space = replace(
+        space_for(source, checks, context, dtypes),
+        guarded=guarded,
+        transforms=_transforms(source, checks, target),
+        transform_period=0 if checks <= TRANSFORMS else 2 if is_eager(target) and draws > 2 else 8,
+        last_draw=draws - 1,
+        resizes=target.is_dynamic and not source.stored,
+    )
+    if not (checks - TRANSFORMS or space.transforms):
+        return Plan(checks, notes=notes)
     per_task = target.batch_size * 2 if target.batch_size > 1 else max(1, _CASES_IN_A_TASK // draws)
     huge = Generator(op.name, op.generate, space, settings.seed).huge() if settings.huge and space.plain else []
     return Plan(checks, space, tuple(huge), budget=budget, draws=draws, per_task=per_task, notes=notes)
+
+
+def _transforms(source: Source, checks: frozenset[Check], target: Target) -> tuple[TransformKind, ...]:
+    """Dual tensors are for eager alone, since a compiler that drops their tangents drops those of any operator."""
+    turns: list[tuple[Check, TransformKind]] = [
+        (Check.JVP, "dual" if is_eager(target) else "jvp"),
+        (Check.VMAP, "vmap"),
+    ]
+    if not (is_plain_eager(target) and source.is_catalog_op):
+        turns.append((Check.AUTOCAST, "autocast"))
+    if is_eager(target):
+        turns += [(Check.JVP, "jvp"), (Check.VMAP, "vmap"), (Check.JVP, "jvp twice")]
+    return tuple(kind for check, kind in turns if check in checks)
 
 
 def space_for(
@@ -117,37 +147,20 @@ def space_for(
     )
 
 
-def for_inputs(subject: UserInputs, context: RunContext, evaluate: Evaluate) -> Plan:
-    settings, target = context.settings, context.target
-    checks = checks_for(settings, target) - {Check.ERRORS}
-    base, *others = target.variants(subject.case)
-    cases = [replace(base, measure=True, given=True), *others] if checks - {Check.LAYOUT, Check.GRADIENT} else []
-    if not (base.large and cases):
-        require_valid(base, evaluate([base], frozenset({Check.FORWARD}))[0])
-    layouts = list(given.layout_variants(base)) if Check.LAYOUT in checks else []
-    notes: tuple[str, ...] = ()
-    # Reentrant checkpointing would fill in `.grad` on the weights that the subject closes over.
-    gradients = list(given.gradient_variants(base, [mode for mode in modes_for(checks, target) if mode != "reentrant"]))
-    gradients = gradients if Check.GRADIENT in checks else []
-    if base.elements > _MOST_FOR_ALL_VARIANTS and max(len(layouts), len(gradients)) > 1:
-        layouts, gradients, notes = layouts[:1], gradients[:1], (_FEWER_VARIANTS,)
-    cases += layouts
-    if gradients:
-        unasked = settings.checks is None and not any(tensor.requires_grad for tensor in base.arguments.values())
-        if (
-            unasked
-            and not subject.own_reference
-            and _forward_only(evaluate(gradients[:1], frozenset({Check.GRADIENT})))
-        ):
-            notes += (_FORWARD_ONLY,)
-        else:
-            cases += [*gradients, *(next(given.gradient_variants(other, ())) for other in others)]
-    return Plan(checks, cases=tuple(cases), budget=len(cases), notes=notes)
-
-
-def require_valid(case: Case, outcome: Outcome) -> None:
-    if outcome.status is None:
-        raise UsageError(f"{case.op} cannot be checked on these inputs: {outcome.reason}")
+def surveyed(
+    source: Source, executor: Executor, checks: frozenset[Check], cases: Sequence[Case], varies: bool = False
+) -> tuple[frozenset[Check], bool]:
+    """The checks without `registration` if no custom operator is called, and whether the cases get guard zones."""
+    wants_guards = is_eager(executor.context.target) and (varies or Check.MUTATION in checks)
+    pytorchs = source.is_catalog_op and source.entry is not None and source.entry.family != USER
+    found = Survey()
+    if cases and not (pytorchs or source.stored) and (wants_guards or Check.REGISTRATION in checks):
+        try:
+            found = executor.call(RunContext.survey, source, cases)
+        except WorkerLost:
+            # The search will pin that on a case.
+            found = Survey(raw_memory=True)
+    return checks if found.custom_operators else checks - {Check.REGISTRATION}, wants_guards and found.raw_memory
 
 
 def try_dtypes(context: RunContext, source: Source) -> tuple[torch.dtype, ...]:
@@ -182,13 +195,21 @@ def supported_dtypes(op: Op) -> tuple[torch.dtype, ...]:
         return tuple(dtype for index, dtype in enumerate(op.dtypes) if works(index))
 
 
-def checks_for(settings: Settings, target: Target) -> frozenset[Check]:
-    return target.checks if settings.checks is None else settings.checks & (target.checks | target.checks_by_name)
+def checks_for(settings: Settings, target: Target, further: bool = False) -> frozenset[Check]:
+    """`further` adds the transforms and `registration` to the default."""
+    lacking = (
+        {Check.GRADIENT, Check.JVP} if Convention.INFERENCE_ONLY in conventions.in_force(target, settings) else set()
+    )
+    if settings.checks is None:
+        return (target.checks | (target.checks_by_name & FURTHER if further else frozenset())) - lacking
+    return settings.checks & (target.checks | target.checks_by_name) - lacking
 
 
 def modes_for(checks: frozenset[Check], target: Target) -> tuple[BackwardMode, ...]:
     lacking = () if _can_checkpoint(torch.device(target.device).type) else ("checkpoint", "reentrant")
-    return tuple(mode for mode in target.backward_modes if mode not in lacking) if Check.GRADIENT in checks else ()
+    if Check.GRADIENT not in checks:
+        return ("plain",) if checks == {Check.AUTOCAST} and Check.GRADIENT in target.checks else ()
+    return tuple(mode for mode in target.backward_modes if mode not in lacking)
 
 
 def _can_checkpoint(device_type: str) -> bool:
@@ -200,7 +221,7 @@ def _can_checkpoint(device_type: str) -> bool:
     return True
 
 
-def _forward_only(outcomes: Sequence[Outcome]) -> bool:
+def forward_only(outcomes: Sequence[Outcome]) -> bool:
     """Whether every attempt at a gradient found none at all."""
     tried = [outcome for outcome in outcomes if outcome.judged]
     return bool(tried) and all(o.failure and isinstance(o.failure.mismatch, NoGradientAtAll) for o in tried)

@@ -7,7 +7,8 @@ from opparity._catalog import lookup
 from opparity._catalog.op import Op
 from opparity._checks import subject
 from opparity._checks.subject import Subject
-from opparity._pipeline import user_files
+from opparity._core.settings import Settings
+from opparity._pipeline import kernelbench, user_files
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Source:
     """Whether the reference's results are kept in a golden, so that even PyTorch's own operator is on trial."""
     label: str | None = None
     """The name to report it under, when that is not its own: a model's spelling of an operator, or a workload's."""
+    solution: Path | None = None
+    """The file with `ModelNew`, when `file` is a KernelBench problem."""
+    alone: bool = False
+    """Whether the subject is its own reference, even if it has another."""
 
     @property
     def name(self) -> str:
@@ -44,11 +49,17 @@ class Source:
             return self.live.is_catalog_op and self.live.own_reference
         return self.file is None and self.entry is not None and self.entry.impl is None
 
-    def load(self, seed: int) -> Subject:
+    def load(self, settings: Settings) -> Subject:
+        if self.alone:
+            return replace(replace(self, alone=False).load(settings).against_itself(), notes=())
         if self.live:
             return self.live
         if self.file is None:
             assert self.entry is not None
             return replace(subject.for_op(self.entry), name=self.name)
-        seed = seed if self.seed is None else self.seed
-        return user_files.subject_in(self.file, self.symbol, self.entry, self.name, seed, self.limited)
+        seed = settings.seed if self.seed is None else self.seed
+        if self.solution:
+            return kernelbench.subject_of(self.file, self.solution, self.name, seed, self.limited)
+        return user_files.subject_in(
+            self.file, self.symbol, self.entry, self.name, replace(settings, seed=seed), self.limited
+        )

@@ -1,5 +1,6 @@
 """A suite is one subject with the cases for it. Every front is a list of suites for the pipeline."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +11,12 @@ from opparity._cases.case import Case
 from opparity._catalog.tracing import Composite
 from opparity._checks.outcome import Outcome
 from opparity._core.errors import UsageError
+from opparity._core.measurements import Layer
 from opparity._core.vocabulary import Check
 from opparity._explain.causes import Cause
 from opparity._explain.shrink_cache import Evaluate
-from opparity._pipeline import plan
-from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline import given_plan, plan
+from opparity._pipeline.context import Request
 from opparity._pipeline.executors import Executor, WorkerLost
 from opparity._pipeline.failures import FailureSample
 from opparity._pipeline.known import KnownFailures
@@ -33,6 +35,7 @@ class Suite:
     """Whether the user asked for the subject by its name, so that it must be judged."""
     notes: list[str] = field(default_factory=list, kw_only=True)
     """What it has to say before the run's other notes."""
+    layers: tuple[Layer, ...] = field(default=(), kw_only=True)
     shrinks: ClassVar[bool] = True
     """Whether it can judge variations of its cases."""
     merges: ClassVar[bool] = True
@@ -74,8 +77,10 @@ class _OutOfTime(Exception):
 class Live(Suite):
     """An operator's generated cases, or the user's call and its variants, against a reference that runs."""
 
+    _may_lack_gradient = False
+
     def plan(self, executor: Executor, until: float | None) -> Plan:
-        context, source, op = executor.context, self.source, self.source.entry
+        source, op = self.source, self.source.entry
         if isinstance(op, Composite) and not source.is_catalog_op:
             raise UsageError(
                 f"{op.name} generates programs, so no one function can implement it or be its reference. "
@@ -90,13 +95,15 @@ class Live(Suite):
 
         try:
             if op is None:
-                return plan.for_inputs(executor.call(RunContext.given, source), context, evaluate)
+                made = given_plan.for_inputs(source, executor, evaluate)
+                self._may_lack_gradient = made.may_lack_gradient
+                return made
             try:
                 dtypes = executor.call(plan.try_dtypes, source)
             except WorkerLost:
                 # Trying them killed the reference. The search will pin that on a case.
                 dtypes = tuple(op.dtypes)
-            return plan.for_op(source, op, context, evaluate, dtypes)
+            return plan.for_op(source, op, executor, evaluate, dtypes)
         except _OutOfTime:
             return Plan(frozenset(), notes=(f"the time limit came during the first calls of {source.name}",))
 
@@ -109,5 +116,25 @@ class Live(Suite):
         outcomes = super().search(executor, alone, known)
         if first.large and (request.until is None or time.monotonic() < request.until):
             # Planning does not try a large call first.
-            plan.require_valid(first, outcomes[0])
-        return outcomes + super().search(executor, rest, known)
+            given_plan.require_valid(first, outcomes[0])
+        outcomes += super().search(executor, rest, known)
+        return _without_missing_gradients(outcomes, request) if self._may_lack_gradient else outcomes
+
+
+class Graded(Live):
+    """One of many solutions. If it cannot be loaded or called, the others are still checked."""
+
+    def plan(self, executor: Executor, until: float | None) -> Plan:
+        try:
+            return super().plan(executor, until)
+        except UsageError as error:
+            lines = str(error).strip().splitlines()
+            return Plan(frozenset(), notes=(f"{self.source.name} could not be run: {lines[-1]}",))
+
+
+def _without_missing_gradients(outcomes: list[Outcome], request: Request) -> list[Outcome]:
+    backward = [isinstance(item, Case) and item.backward is not None for item in request.items]
+    forward = [outcome for outcome, wanted in zip(outcomes, backward, strict=True) if not wanted]
+    if not plan.forward_only(list(itertools.compress(outcomes, backward))):
+        return outcomes
+    return [replace(forward[0], notes=(*forward[0].notes, plan.FORWARD_ONLY)), *forward[1:]]

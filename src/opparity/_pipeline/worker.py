@@ -1,5 +1,6 @@
 """The inside of a worker process. The fork server imports this module, so a fresh worker starts in milliseconds."""
 
+import atexit
 import contextlib
 import errno
 import faulthandler
@@ -8,7 +9,6 @@ import importlib
 import logging
 import os
 import pickle
-import resource
 import shutil
 import signal
 import sys
@@ -137,9 +137,14 @@ def preload() -> None:
     private.settle_inductor_folders()
     # A collection in a worker would otherwise visit, and so copy, every object of these modules.
     gc.freeze()
+    # Triton reports its objects as leaks if they are still there at the end.
+    atexit.register(gc.unfreeze)
 
 
 def _settle(folder: Path) -> None:
+    # Windows lacks this module, and loads this one for the Python API.
+    import resource
+
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
@@ -166,4 +171,6 @@ def _sendable(error: Exception) -> Any:
 
 
 def _peak_bytes() -> int:
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

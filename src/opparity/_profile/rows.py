@@ -1,12 +1,14 @@
 """One row for each operator call, whichever source it came from."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar, NamedTuple
 
 from opparity._profile.arguments import Arguments
 
-NO_OPERATOR = "(no operator)"
+NO_OPERATOR, GRAPH = "(no operator)", "CUDA graph"
+_OPTIMISER = re.compile(r"Optimizer\.\w+#(\w+)")
 
 
 class Direction(StrEnum):
@@ -60,6 +62,30 @@ class Row:
     host_ns: int | None = None
     kernels: tuple[Kernel, ...] | None = None
     """None when no device was traced."""
+    module_class: str | None = None
+    allocated: int | None = None
+    peak: int | None = None
+    """In bytes: the new tensors that it returned, and all the recorded tensors that are alive after it."""
+    device: str | None = None
+    """That of its results, in a live profile, unless it is the CPU."""
+
+    @property
+    def phase(self) -> str:
+        """`forward`, `backward`, `data`, or `optimiser` with its class. PyTorch marks the last two with ranges."""
+        if self.node is not None:
+            return Direction.BACKWARD.value
+        for name in self.layer:
+            if name.startswith("enumerate(DataLoader)"):
+                return "data"
+            # An optimiser's closure runs the model.
+            if (found := _OPTIMISER.match(name)) and self.module is None:
+                return f"optimiser ({found[1]})"
+        return Direction.FORWARD.value
+
+    @property
+    def untimed(self) -> bool:
+        """Whether it ran on a device of which no kernel times are known."""
+        return self.device is not None and self.kernels is None
 
     @property
     def direction(self) -> Direction:

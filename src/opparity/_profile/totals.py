@@ -1,11 +1,17 @@
-"""Rows added up by call, operator, module or kernel."""
+"""Rows added up by call, operator, module, class, phase or kernel."""
 
 import dataclasses
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from opparity._profile.rows import Direction, Kernel, Row
+
+Key = tuple[Direction | None, str | None, str | None, str | None, str | None]
+_SCREEN = 32
+"""The rows of a tree whose depth is not given."""
 
 
 class By(StrEnum):
@@ -13,6 +19,9 @@ class By(StrEnum):
     OP = "op"
     MODULE = "module"
     KERNEL = "kernel"
+    PHASE = "phase"
+    TREE = "tree"
+    CLASS = "class"
 
 
 @dataclass(slots=True)
@@ -23,6 +32,8 @@ class Total:
     op: str | None = None
     module: str | None = None
     kernel: str | None = None
+    phase: str | None = None
+    """Set for a group that is a phase, or that lies outside any module."""
     row: Row | None = None
     """The call, when there is one total for each."""
     calls: int = 0
@@ -36,11 +47,23 @@ class Total:
     bytes_ns: int = 0
     calls_without_flops: int = 0
     calls_without_bytes: int = 0
+    backward_ns: int = 0
+    allocated: int | None = None
+    peak: int | None = None
+    untimed: bool = False
+    """Some calls ran on a device without kernel times, so no rate is known."""
+
+    @property
+    def key(self) -> Key:
+        return self.direction, self.op, self.module, self.kernel, self.phase
 
     def add(self, row: Row) -> "Total":
         ns = row.ns
         self.calls += 1
         self.ns += ns
+        self.backward_ns += 0 if row.node is None else ns
+        self.allocated, self.untimed = _plus(self.allocated, row.allocated), self.untimed or row.untimed
+        self.peak = self.peak if row.peak is None else max(self.peak or 0, row.peak)
         self.host_ns = _plus(self.host_ns, row.host_ns)
         if row.kernels is not None:
             self.device_ns = _plus(self.device_ns, row.device_ns)
@@ -63,11 +86,11 @@ class Total:
 
     @property
     def flops_per_s(self) -> float | None:
-        return _ratio(self.flops, self.flops_ns / 1e9)
+        return None if self.untimed else _ratio(self.flops, self.flops_ns / 1e9)
 
     @property
     def bytes_per_s(self) -> float | None:
-        return _ratio(self.bytes, self.bytes_ns / 1e9)
+        return None if self.untimed else _ratio(self.bytes, self.bytes_ns / 1e9)
 
     @property
     def modelled(self) -> float | None:
@@ -90,17 +113,50 @@ def overall(rows: Iterable[Row]) -> Total:
     return total
 
 
-def totals(rows: Sequence[Row], by: By) -> list[Total]:
-    """Calls stay in order. Groups come longest first."""
+def totals(rows: Sequence[Row], by: By, depth: int | None = None) -> list[Total]:
+    """Calls stay in order, and so does a tree. Other groups come longest first. `depth` cuts the paths of modules."""
     if by is By.CALL:
         return [Total(row.direction, row.op, row.module, row=row).add(row) for row in rows]
-    groups: dict[tuple[Direction, str | None, str | None, str | None], Total] = {}
+    if by is By.TREE:
+        return _tree(rows, depth)
+    groups: dict[Key, Total] = {}
     for row, kernel in _kernels(rows) if by is By.KERNEL else ((row, None) for row in rows):
-        key = (row.direction, None, row.module, None) if by is By.MODULE else (row.direction, row.op, None, kernel)
-        if key not in groups:
+        if (key := _key(row, by, kernel, depth)) not in groups:
             groups[key] = Total(*key)
         groups[key].add(row)
     return sorted(groups.values(), key=lambda total: -total.ns)
+
+
+def _key(row: Row, by: By, kernel: str | None, depth: int | None) -> Key:
+    if by is By.PHASE:
+        return row.direction, None, None, None, row.phase
+    if by in (By.MODULE, By.CLASS):
+        module = row.module and (row.module_class if by is By.CLASS else ".".join(row.module.split(".")[:depth]))
+        return row.direction, None, module, None, None if row.module or row.phase in tuple(Direction) else row.phase
+    return row.direction, row.op, None, kernel, None
+
+
+def _tree(rows: Sequence[Row], depth: int | None) -> list[Total]:
+    """Each module with all that is inside it, forward and backward. Numbered siblings are one row, marked `*`."""
+    paths = {
+        row.module: re.sub(r"(?<=\.)\d+(?![^.])|(?<=[a-zA-Z]_)\d+(?![^.])", "*", row.module)
+        for row in rows
+        if row.module
+    }
+    groups: dict[tuple[str, ...], Total] = {}
+    outside: dict[str, Total] = {}
+    for row in rows:
+        if not row.module:
+            outside.setdefault(row.phase, Total(phase=row.phase)).add(row)
+            continue
+        names = tuple(re.split(r"\.(?!\*)", paths[row.module]))
+        for path in (names[: n + 1] for n in range(len(names))):
+            (groups.get(path) or groups.setdefault(path, Total(module=".".join(path)))).add(row)
+    depths = Counter(map(len, groups))
+    fitting = (n for n in depths if sum(count for d, count in depths.items() if d <= n) + len(outside) <= _SCREEN)
+    deepest, order = depth or max(fitting, default=1), {path: position for position, path in enumerate(groups)}
+    shown = sorted((p for p in groups if len(p) <= deepest), key=lambda p: [order[p[: n + 1]] for n in range(len(p))])
+    return [*(groups[path] for path in shown), *outside.values()]
 
 
 def per_kernel(row: Row, kernels: Sequence[Kernel]) -> Iterator[tuple[Row, Kernel]]:

@@ -8,9 +8,8 @@ import pytest
 from opparity._cases.case import dtype_name
 from opparity._catalog import lookup
 from opparity._catalog.op import Op
-from opparity._core.config.loading import is_file_name
 from opparity._core.errors import UsageError, unknown
-from opparity._core.settings import settings_from
+from opparity._core.settings import is_file_name, settings_from
 from opparity._pipeline import plan
 from opparity._pytest_plugin.session import Session, plainly
 

@@ -17,12 +17,15 @@ class Scores:
     def __init__(self) -> None:
         self._widened: dict[int, torch.dtype] = {}
         """By storage, the half-precision dtype that its values started in."""
+        self.latest: torch.dtype | None = None
+        """That of the latest attention."""
 
     def dtype(self, node: Node) -> torch.dtype | None:
         """Sees every operator in turn. For an attention's softmax, gives the dtype that it was widened from."""
         meaning, operands = node.semantics, leaves(node.arguments, Ref)
         found = next((self._widened[ref.storage] for ref in operands if ref.storage in self._widened), None)
         if meaning.attends:
+            self.latest = found
             return found
         if meaning.cast and operands and inexact(source := operands[-1].dtype) and accumulator(source) != source:
             found = source
@@ -39,8 +42,11 @@ class Tiling:
         self._product: tuple[int, list[torch.Tensor]] | None = None
         """The storage and the factors of the latest matrix product, once there has been unfused attention."""
 
-    def terms(self, node: Node, arguments: dict[str, Any]) -> torch.Tensor | None:
-        """Sees every operator in turn. For the softmax's gradient, gives the size of the terms that round."""
+    def error(self, node: Node, arguments: dict[str, Any], adding: float, output: float) -> torch.Tensor | None:
+        """Sees every operator in turn. For the softmax's gradient, gives the error of each element.
+
+        `adding` is the unit in which the products are summed, and `output` the one that O was stored in.
+        """
         name = node.semantics.name
         self._attends |= node.semantics.attends
         if self._attends and name in ("bmm", "mm") and node.results[0]:
@@ -51,5 +57,5 @@ class Tiling:
         weights = arguments["output"]
         if storage != node.arguments["grad_output"].storage:
             return None
-        size = (left.square() @ right.square() * left.size(-1)).sqrt().nan_to_num(0, 0, 0)
+        size = (left.square() @ right.square() * (left.size(-1) * adding**2 + output**2)).sqrt().nan_to_num(0, 0, 0)
         return size.view_as(weights) * weights if size.numel() == weights.numel() else None

@@ -131,7 +131,7 @@ class Envelope:
             errors = self._errors(Perturbation(seed, in_order=True, inside=inside))
             yield {slot: error * _OTHER_ORDERS for slot, error in errors.items()}
         for number in range(_SCALAR_RERUNS if oracle.scalar_error else 0):
-            yield self._errors(Perturbation(seed + number, scalars=oracle.scalar_error))
+            yield self._errors(Perturbation(number, scalars=oracle.scalar_error))
 
     def _jumps(self) -> Iterator[Values]:
         """Loud jitter and its mirror image cancel where the function is smooth. What is left is a jump."""

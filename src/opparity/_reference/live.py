@@ -34,15 +34,16 @@ class LiveEvidence(Evidence):
         seed: int,
         on_trial: bool,
         slope: Callable[[Slot], Slope | None] | None,
+        device: str | None = None,
     ) -> None:
         """`on_trial` says that eager itself is the subject. `slope` is given if the reference is PyTorch's operator."""
         self._experiment, self._eager, self.inputs, self._grants = experiment, eager, inputs, grants
-        self._seed, self._on_trial, self._slope = seed, on_trial, slope
+        self._seed, self._on_trial, self._slope, self._device = seed, on_trial, slope, device
         self._envelopes: dict[Slot | str, Envelope] = {}
 
     @cached_property
     def oracle(self) -> Oracle:
-        return oracle_for(self._experiment, self._grants, self._eager)
+        return oracle_for(self._experiment, self._grants, self._eager, self._device)
 
     @property
     def values(self) -> Values:
@@ -170,10 +171,14 @@ def _followed(rule: str, slot: Slot, exact: torch.Tensor, choice: Choice) -> Exc
     moved = (
         torch.stack([differs(run, exact) for run in runs]).any(0) if runs else torch.ones(exact.shape, dtype=torch.bool)
     )
-    # Each sum may overflow or not on its own, and a gradient mixes them in more ways than the variants do.
-    mixed = rule == "overflow-order" and slot.kind in ("gradient", "second")
-    if mixed or not (choice.bounded and runs and inexact(exact.dtype)):
+    if not (choice.bounded and runs and inexact(exact.dtype)):
         return Excuse.anything(rule, moved)
+    if rule == "overflow-order" and slot.kind in ("gradient", "second"):
+        # Each sum may overflow or not on its own, and a gradient mixes them in more ways than the variants do. So an
+        # element that they move may vanish or be no number. It may go either way only as far as they give it new terms.
+        gained = torch.stack([(run - exact).abs().nan_to_num(0, 0, 0) * (run != 0) for run in runs]).max()
+        reach, mixed = Excuse.up_to(rule, exact, [*runs, exact.where(~moved, 0)]), moved * _TIE_MARGIN * gained
+        return Excuse(rule, reach.below + mixed, reach.above + mixed, Excuse.anything(rule, moved).non_finite)
     if rule != "ties":
         return Excuse.up_to(rule, exact, runs)
     moves = torch.stack(runs) - exact

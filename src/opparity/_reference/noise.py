@@ -45,12 +45,18 @@ class Noise:
     def relative(self, values: torch.Tensor, unit: float) -> torch.Tensor:
         if not (self.gain and unit and inexact(values.dtype)):
             return values
-        noise = self._by_value(values) if self._style.inside and values.dtype == _ONE.dtype else self._uniform(values)
-        return values * torch.add(_ONE, noise, alpha=self.gain * min(unit, 0.5 / abs(self.gain)))
+        amount = self.gain * min(unit, 0.5 / abs(self.gain))
+        key = self.random.getrandbits(63) | 1 if self._style.inside and values.dtype == _ONE.dtype else None
 
-    def _by_value(self, values: torch.Tensor) -> torch.Tensor:
-        """A hash of each magnitude, since equal values round alike."""
-        return values.abs().view(torch.int64).mul_(self.random.getrandbits(63) | 1).double().mul_(2.0**-63)
+        def factors(part: torch.Tensor) -> torch.Tensor:
+            return torch.add(_ONE, self._uniform(part) if key is None else _by_value(part, key), alpha=amount)
+
+        if values.numel() <= _WINDOW:
+            return values * factors(values)
+        result = torch.empty(values.shape, dtype=values.dtype, device="cpu")
+        for part, out in zip(values.reshape(-1).split(_WINDOW), result.view(-1).split(_WINDOW), strict=True):
+            torch.mul(part, factors(part), out=out)
+        return result
 
     def absolute(self, values: torch.Tensor, amount: torch.Tensor | float) -> torch.Tensor:
         if not (self.gain and inexact(values.dtype)):
@@ -65,6 +71,11 @@ class Noise:
             )
         start = self.random.randrange(len(table) - _WINDOW)
         return table[start : start + count].view(like.shape)
+
+
+def _by_value(values: torch.Tensor, key: int) -> torch.Tensor:
+    """A hash of each magnitude, since equal values round alike."""
+    return values.abs().view(torch.int64).mul_(key).double().mul_(2.0**-63)
 
 
 @functools.cache

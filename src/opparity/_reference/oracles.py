@@ -14,8 +14,8 @@ from opparity._aten.undefined import Arguments, Choice, Results
 from opparity._cases.case import leaves, substitute
 from opparity._cases.observation import Experiment, Observation, Slot, Staged, as_tensor, identical
 from opparity._core.errors import out_of_memory, summary
-from opparity._judge.evidence import Facts, Values
-from opparity._reference import faults, scalars
+from opparity._judge.evidence import WIDTH, Facts, Values
+from opparity._reference import faults, offload, scalars
 from opparity._reference.choices import Audit, spreading_nan
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Noise, Perturbation, limit
@@ -67,9 +67,12 @@ class Oracle(Protocol):
         """Some of the values, with `step` added to one input."""
 
 
-def oracle_for(experiment: Experiment, grants: AllowedPrecision, eager: Observation) -> Oracle:
+def oracle_for(
+    experiment: Experiment, grants: AllowedPrecision, eager: Observation, device: str | None = None
+) -> Oracle:
+    """`device` may take over some of the work."""
     try:
-        return TapeOracle(experiment, grants, eager)
+        return TapeOracle(experiment, grants, eager, device)
     except Unrecordable as error:
         reason = str(error)
     except Exception as error:
@@ -80,7 +83,9 @@ def oracle_for(experiment: Experiment, grants: AllowedPrecision, eager: Observat
 
 
 class TapeOracle:
-    def __init__(self, experiment: Experiment, grants: AllowedPrecision, eager: Observation) -> None:
+    def __init__(
+        self, experiment: Experiment, grants: AllowedPrecision, eager: Observation, device: str | None
+    ) -> None:
         staged = _unexpanded(experiment())
         recorder = Recorder(staged.pure_torch)
         if not staged.pure_torch:
@@ -90,20 +95,30 @@ class TapeOracle:
         with engines_off():
             seen = recorder.record(staged.run)
             # Some of PyTorch's formulas look for a dispatch mode. The engines may also be what made the difference.
-            if _apart(seen, eager) and _apart(seen, experiment().run()):
-                raise Unrecordable("takes another path while it is being recorded")
+            unrecorded = experiment().run() if _apart(seen, eager, {}) else None
         self._tape, self._grants = recorder.tape, grants
+        if device is not None:
+            offload.offer(self._tape, device)
         tensors = {slot: value for slot, value in seen.items() if isinstance(value, torch.Tensor)}
         self._refs = dict(zip(tensors, recorder.finish(list(tensors.values())), strict=True))
         self._numbers = self._python_numbers(seen)
         exact = self._exactly()
         self.values = self._run(exact, Perturbation(), list(self._refs))
+        if unrecorded and _apart(seen, unrecorded, {}) and _apart(seen, unrecorded, self._noise_levels()):
+            raise Unrecordable("takes another path while it is being recorded")
         self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
         self.rounds = bool(self._numbers) or any(not n.semantics.exact or n.drawn is not None for n in self._tape.nodes)
         stored = (unit(dtype) for dtype, _ in self._tape.storages if inexact(dtype))
         self.narrow = max(*stored, *astuple(grants), 0) > unit(torch.float32)
         self.scalar_error = scalars.error_in_float32(self._tape)
         self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
+
+    def _noise_levels(self) -> dict[Slot, float]:
+        """How far rounding may move each value. One that cancels to noise is far from any other run of itself."""
+        runs = [self.rerun(Perturbation(seed, gain=1), list(self._refs)) for seed in range(2)]
+        real = [slot for slot in self._refs if inexact(self.values[slot].dtype) and self.values[slot].numel()]
+        moves = {slot: torch.stack([run[slot] - self.values[slot] for run in runs]) for slot in real}
+        return {slot: WIDTH * move.abs().nan_to_num(0, 0, 0).max().item() for slot, move in moves.items()}
 
     @cached_property
     def _audit(self) -> Audit:
@@ -306,15 +321,18 @@ def engines_off() -> Iterator[None]:
             engine.enabled = enabled
 
 
-def _apart(first: Observation, second: Observation) -> bool:
+def _apart(first: Observation, second: Observation, noise: Mapping[Slot, float]) -> bool:
     """Whether two runs in working precision differ by far more than another order of the same steps would make them."""
     for slot, value in first.items():
         one, other = as_tensor(value), as_tensor(second.get(slot))
-        if one is None or other is None or one.shape != other.shape or not inexact(one.dtype) or identical(one, other):
+        if one is None or other is None or one.shape != other.shape or identical(one, other):
             continue
-        allowed = math.sqrt(unit(one.dtype))
+        if not inexact(one.dtype):
+            return True
+        share = math.sqrt(unit(one.dtype))
         one, other = one.to(wide(one.dtype)), other.to(wide(one.dtype))
-        if (differs(one, other) & ~((one - other).abs() <= allowed * other.abs().nan_to_num(0, 0, 0).max())).any():
+        allowed = share * other.abs().nan_to_num(0, 0, 0).max() + noise.get(slot, 0)
+        if (differs(one, other) & ~((one - other).abs() <= allowed)).any():
             return True
     return False
 

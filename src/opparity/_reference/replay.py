@@ -22,7 +22,7 @@ from opparity._aten.precision import (
 from opparity._aten.undefined import Arguments, Results
 from opparity._cases.case import leaves, substitute
 from opparity._core.errors import out_of_memory
-from opparity._reference import algorithms, scalars
+from opparity._reference import algorithms, offload, scalars
 from opparity._reference.attention import Scores, Tiling
 from opparity._reference.expansions import expansions
 from opparity._reference.invoking import invoke, takes_dtype, widened
@@ -53,6 +53,7 @@ class Replay:
         """Whether some operator had no float64 kernel and ran in its own dtype."""
         self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
         self._noise, self._tiling, self._scores = Noise(style), Tiling(), Scores()
+        self._signs = scalars.signs(style.seed)
         self._rounded: dict[int, float] = {}
         """By storage, the unit that its values have been rounded to, where that is coarser than its dtype's."""
 
@@ -108,7 +109,7 @@ class Replay:
             return self._round_results(node, [ref and next(drawn).to(wide(ref.dtype)) for ref in node.results])
         arguments = self._operands(node, arguments)
         if style.scalars:
-            arguments = scalars.moved(arguments, style.scalars, self._noise.random)
+            arguments = scalars.moved(arguments, style.scalars, self._signs)
         if style.inside and (half := self._scores.dtype(node)):
             arguments = arguments | {"self": self._round(arguments["self"], unit(half), _INNER_SHARE)}
             return [self._round(self._computed(node, arguments)[0], unit(half), _INNER_SHARE)]
@@ -129,8 +130,9 @@ class Replay:
             results[0] = results[0] * (1 + meaning.depth * _SINGLE / 16)
         if meaning.cancels:
             results = self._with_absolute(results, algorithms.cancelling(node, arguments), self._inner_unit(node))
-        if (terms := self._tiling.terms(node, arguments)) is not None:
-            results[0] = self._noise.absolute(results[0], wide_unit * terms)
+        stored = unit(self._scores.latest) if self._scores.latest else 0
+        if (error := self._tiling.error(node, arguments, wide_unit, stored)) is not None:
+            results[0] = self._noise.absolute(results[0], error)
         if style.inside and style.gain and meaning.kind == "convolution":
             sizes = algorithms.transformed(arguments, results, self._inner_unit(node), wide_unit)
             results = self._with_absolute(results, sizes, 1)
@@ -199,6 +201,8 @@ class Replay:
     def _adding(self, node: Node, rounding: float) -> float:
         """The further error of accumulating."""
         each = rounding if node.semantics.scattering else min(rounding, _SINGLE)
+        if self._grants.accumulation and node.semantics.kind == "matmul" and self._working(node) == torch.float16:
+            each = self._grants.accumulation
         return each * _ADDING_SHARE * math.sqrt(node.semantics.depth - 1)
 
     def _jittered(self, node: Node, arguments: Arguments) -> Results:
@@ -303,7 +307,7 @@ class Replay:
     def _call(self, node: Node, arguments: Arguments) -> Results:
         if not node.semantics.narrow:
             try:
-                return invoke(node, widened(node, arguments))
+                return offload.computed(node, widened(node, arguments))
             except (RuntimeError, TypeError, AssertionError) as error:
                 if out_of_memory(error):
                     raise MemoryError from error

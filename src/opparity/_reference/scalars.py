@@ -3,8 +3,9 @@
 An optimiser's `1 - beta` loses digits there, and so does all that is derived from `beta`, such as a bias correction.
 """
 
+import itertools
 import math
-import random
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,9 +23,14 @@ def error_in_float32(tape: Tape) -> float:
     return max((abs(float(np.float32(beta)) - beta) / number for number, beta in complements.items()), default=0)
 
 
-def moved(arguments: Arguments, error: float, dice: random.Random) -> Arguments:
+def signs(run: int) -> Iterator[int]:
+    """For each derived scalar of a run. Any two go apart in one of the first runs, and together in another."""
+    return (-1 if number >> run & 1 else 1 for number in itertools.count())
+
+
+def moved(arguments: Arguments, error: float, directions: Iterator[int]) -> Arguments:
     """With each derived scalar off by `error`, up or down."""
-    return substitute(arguments, float, lambda n: n * (1 + dice.choice((-error, error))) if _is_derived(n) else n)
+    return substitute(arguments, float, lambda n: n * (1 + next(directions) * error) if _is_derived(n) else n)
 
 
 def _typed(number: float) -> float:

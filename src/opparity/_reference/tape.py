@@ -58,6 +58,9 @@ class Node:
     """Set once a replay has seen that the operator gives only finite results without jitter."""
     expansions: Any = None
     """Filled in by the first replay that looks inside a fused operator."""
+    device: str | None = None
+    """Where replays may run it, other than the CPU."""
+    agrees_with_cpu: bool = False
 
 
 @dataclass
@@ -126,8 +129,7 @@ class Recorder(private.DispatchMode):
         self._unwritten.discard(self._numbers[storage])
         self._input_units[self._numbers[storage]] = unit(tensor.dtype) if inexact(tensor.dtype) else 0
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._blind_spot or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         arguments = private.by_name(op, args, kwargs)

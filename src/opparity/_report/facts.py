@@ -86,6 +86,7 @@ def details(finding: Finding) -> dict[str, str]:
         return rows
     return {
         "Module": f"{finding.module or 'the model itself'}, {finding.direction}",
+        "In the subject": "" if finding.subject_module is None else finding.subject_module or "the model itself",
         "Source": finding.source or "",
     } | rows
 

@@ -20,6 +20,7 @@ def of_result(result: Result) -> dict[str, Any]:
         "notes": list(result.notes),
         "resolution": {dtype: error for dtype, error in result.resolution.items() if error < float("inf")},
         "stale": list(result.stale),
+        "layers": [dataclasses.asdict(layer) for layer in result.layers],
     }
 
 

@@ -39,6 +39,8 @@ def render(run: RunDetails) -> str:
     seconds = sum(row.seconds for row in run.rows.values())
     for element in (root, suite):
         element.attrib |= {"tests": str(len(suite.findall("testcase"))), **totals, "time": f"{seconds:.3f}"}
+    # The schema has this count only on a suite.
+    del root.attrib["skipped"]
     tree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tree.tostring(root, encoding="unicode")}\n'
 

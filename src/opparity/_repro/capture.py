@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from opparity._repro import modules, sources
+from opparity._checks.reruns import function_source
+from opparity._models.segment import Segment, Standalone
+from opparity._repro import modules, rendering, sources
 from opparity._repro.literals import Sidecar, literal
 from opparity._repro.sources import NotCapturable, Source
 
@@ -113,6 +115,14 @@ class Capture:
             self._open.pop()
 
     def _dispatch(self, value: Any, name: str | None) -> str:
+        if isinstance(value, Segment):
+            name = name or self._claim(value.__name__, id(value))
+            return self._define(value, name, value.source(name, self.expression, rendering.call))
+        if isinstance(value, Standalone):
+            factory = self._claim(value.factory.__name__, id(value.factory))
+            self._define(value.factory, factory, "\n".join(function_source(value.factory)))
+            made = f"{factory}({', '.join(map(self.expression, value.arguments))})"
+            return self.declare(value, name or self._claim(f"run_{factory}", id(value)), made)
         if isinstance(value, ModuleType) and value.__name__.startswith("torch.ops"):
             return value.__name__
         if isinstance(value, ModuleType):

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from opparity._checks.outcome import Mismatch
 
+PASSED = "it passed"
 _NESTED = "_OPPARITY_CONFIRMING"
 
 
-def confirm(path: Path, mismatch: Mismatch, seconds: float) -> str | None:
-    """None if it fails as reported. Otherwise what it did instead."""
+def confirm(path: Path, mismatch: Mismatch, seconds: float, python: str | None = None) -> str | None:
+    """None if it fails as reported. Otherwise what it did instead. `python` is another interpreter than this one."""
     if os.environ.get(_NESTED):
         return "it was not run, because the file that it loads runs opparity"
-    command = [sys.executable, str(path)]
+    command = [python or sys.executable, str(path)]
     environment = os.environ | {_NESTED: "1", "PYTHONDONTWRITEBYTECODE": "1"}
     with subprocess.Popen(
         command,
@@ -33,9 +34,9 @@ def confirm(path: Path, mismatch: Mismatch, seconds: float) -> str | None:
             return f"it did not finish in {seconds:g} s"
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
     if process.returncode == 0:
-        return "it passed"
+        return PASSED
     raised = re.findall(r"^[\w.\[\]]*?(\w+(?:Error|Exception|Failed))\b.*", errors, re.MULTILINE)
     if mismatch.symptom == "timeout":
         as_reported = "Timeout" in errors

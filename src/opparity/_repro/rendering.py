@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opparity._cases.buffers import InputBuffers, poison
+from opparity._cases.buffers import InputBuffers, poisoned
 from opparity._cases.case import HUGE, Case, Drawn, Opaque, Record, Tensor, Var, dtype_name, leaves
 from opparity._cases.layouts import overlaps
 from opparity._cases.values import period_of
@@ -16,8 +16,14 @@ from opparity._repro.literals import Sidecar, display, literal, tensor_literal
 Leaf = Callable[[Any], str]
 
 
+class Name(str):
+    """An argument that the script holds in a variable."""
+
+
 def argument(value: Any, leaf: Leaf) -> str:
     """`leaf` writes tensors, variables and opaque objects."""
+    if isinstance(value, Name):
+        return value
     if isinstance(value, Tensor | Var | Opaque):
         return leaf(value)
     if isinstance(value, Record):
@@ -26,7 +32,10 @@ def argument(value: Any, leaf: Leaf) -> str:
         return display(type(value), [argument(item, leaf) for item in value])
     if type(value) is dict:
         return display(dict, [f"{literal(key)}: {argument(item, leaf)}" for key, item in value.items()])
-    return literal(value)
+    try:
+        return literal(value)
+    except TypeError:
+        return leaf(value)
 
 
 def call(function: str, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Leaf) -> str:
@@ -125,10 +134,18 @@ def tensor_lines(material: InputBuffers, targets: dict[str, str], sidecar: Sidec
         elif overlaps(spec.shape, strides):
             yield f"{target} = {tensor_literal(material.buffers[key], sidecar)}{on_device}{window}.detach(){grad}"
         else:
-            fill = literal(poison(spec.dtype)) if extent > spec.numel else "0"
-            yield f"{target} = torch.full(({extent},), {fill}, dtype={spec.dtype}){on_device}{window}.detach()"
+            yield f"{target} = {_filled(extent, spec)}{on_device}{window}.detach()"
             yield f"{target}.copy_({_values(material, name, sidecar)}){grad}"
         built[identity] = target
+
+
+def _filled(extent: int, spec: Tensor) -> str:
+    """A storage whose gaps hold poison. A signalling NaN has to be given by its bits."""
+    poison = poisoned(1, spec.dtype)
+    if extent <= spec.numel or not spec.inexact or spec.dtype.itemsize == 1:
+        return f"torch.full(({extent},), {literal(poison.item()) if extent > spec.numel else 0}, dtype={spec.dtype})"
+    words = poison.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[spec.dtype.to_real().itemsize])
+    return f"torch.full(({extent * len(words)},), {words[0].item():#x}, dtype={words.dtype}).view({spec.dtype})"
 
 
 def _values(material: InputBuffers, name: str, sidecar: Sidecar) -> str:

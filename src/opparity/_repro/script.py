@@ -3,36 +3,39 @@
 import ast
 import base64
 import builtins
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from opparity._cases.buffers import InputBuffers
-from opparity._cases.case import Case, Opaque, Tensor
+from opparity._cases.case import Case, Opaque, Tensor, substitute
 from opparity._catalog import lookup
 from opparity._checks import flags
 from opparity._checks.assertions import source, tensor_source
-from opparity._checks.outcome import Failure
+from opparity._checks.graph import takes_scalars
+from opparity._checks.outcome import GIVES_NAN, Failure
 from opparity._checks.reference import Rejected, run_reference
 from opparity._checks.subject import Subject, module_of
-from opparity._core.config.loading import is_file_name
-from opparity._core.settings import Settings
-from opparity._repro import rendering
+from opparity._core.settings import Settings, is_file_name
+from opparity._repro import arrays, preludes, rendering
 from opparity._repro.capture import Capture, load_symbol_source
-from opparity._repro.literals import Sidecar, display, tensor_literal
+from opparity._repro.literals import Sidecar, display, literal, tensor_literal
 from opparity._repro.names import renamed, unused
 from opparity._repro.rendering import Leaf
 from opparity._repro.sources import NotCapturable
 from opparity._targets.base import Script, Target
+from opparity._targets.frameworks.adapter import Framework
 
 _OWN_NAMES = (
     *("fn", "run", "inputs", "result", "got", "expected", "before", "module_state", "subject", "module", "direct"),
     *("torch", "load", "Path", "sys", "importlib", "faulthandler", "checkpoint"),
-    *("outputs", "first", "pairs", "cotangent", "cotangents"),
+    *("outputs", "first", "pairs", "cotangent", "cotangents", "guards", "seen", "outcome"),
 )
 _BUILTINS = tuple(name for name in dir(builtins) if name != "input")
 _THREADED_ABOVE = 1024
@@ -62,8 +65,9 @@ def write(
     """False if the script has a gap that the user must fill."""
     writer = _Writer(path, failure, subject, origin, context)
     body = writer.blocks()
+    start = [] if isinstance(context.target, Framework) and "torch." not in "".join(body) else ["import torch"]
     comment = [line for text in (*heading.splitlines(), *writer.gaps) for line in _comment(text)]
-    imports = dict.fromkeys(["import torch", *writer.imports, *writer.capture.imports])
+    imports = dict.fromkeys([*preludes.environment(), *start, *writer.imports, *writer.capture.imports])
     blocks = ["\n".join([*comment, *imports]), *body]
     path.write_text("\n\n\n".join(block.strip("\n") for block in blocks if block) + "\n", encoding="utf-8")
     writer.sidecar.write()
@@ -77,7 +81,7 @@ def _comment(text: str) -> list[str]:
 
 
 def _shortest(script: Script, subject: Subject, case: Case) -> Script:
-    if not (script.for_tensor and script.for_tuple):
+    if not (script.for_tensor and script.for_tuple) or case.transform:
         return script
     try:
         outputs = run_reference(subject, case, "cpu").eager.of_kind("output")
@@ -106,19 +110,25 @@ class _Writer:
         self._subject, self._origin, self._context = subject, origin, context
         self._callee = "subject"
         self.sidecar = Sidecar(path.with_suffix(".bin"), names_dtypes=bool(subject.flags))
-        self._script = _shortest(context.target.script(self._case), subject, self._case)
+        direct = subject.binding or isinstance(context.target, Framework)
+        script = Script("run = fn") if direct else context.target.script(self._case)
+        self._script = _shortest(script, subject, self._case)
         self._wrapped = "subject" in self._script.names
         self._variables = self._choose_variables()
-        self.capture = Capture(self.sidecar, (*_OWN_NAMES, *self._script.names, *self._variables.values()))
+        own = (*_OWN_NAMES, *preludes.NAMES)
+        self.capture = Capture(self.sidecar, (*own, *self._script.names, *self._variables.values()))
         self.imports: list[str] = []
         self.gaps: list[str] = []
-        self._inputs = ", ".join(self._variables.values())
+        fed = self._case.scalars if self._case.history and takes_scalars(subject, context.target) else ()
+        self._scalars = [rendering.Name(unused(f"number{n}", self._variables.values())) for n in range(len(fed))]
+        """The variables of the Python numbers, which are arguments in a sequence of calls."""
+        self._inputs = ", ".join([*self._variables.values(), *self._scalars])
 
     def _choose_variables(self) -> dict[str, str]:
         """For each argument its name in the finding, with an underscore if the script has another use for that."""
         script, mismatch, keys = self._script, self._failure.mismatch, self._case.arguments
         proof = "\n".join([*mismatch.setup, *mismatch.proof]).replace("{inputs}", "")
-        taken = {*_OWN_NAMES, *_BUILTINS, *script.names, *(_identifiers(proof) - keys.keys())}
+        taken = {*_OWN_NAMES, *preludes.NAMES, *_BUILTINS, *script.names, *(_identifiers(proof) - keys.keys())}
         taken |= _identifiers("\n".join([*script.imports, script.body]))
         taken |= set(re.findall(r"^(?:def |class |import )?(\w+)", script.helpers, re.MULTILINE))
         variables: dict[str, str] = {}
@@ -128,16 +138,37 @@ class _Writer:
 
     def _renamed(self, lines: Iterable[str]) -> Iterator[str]:
         """Lines that a check wrote, in the case's own keys."""
-        return (renamed(line.replace("{inputs}", ", ".join(self._variables)), self._variables) for line in lines)
+        return (
+            renamed(line.replace("{inputs}", ", ".join([*self._variables, *self._scalars])), self._variables)
+            for line in lines
+        )
 
     def _read(self, name: str) -> str:
         return self._variables.get(name) or tensor_source(name)
 
+    def _of_arrays(self, target: Framework) -> list[str]:
+        function, own = self._subject.function, None
+        if not self._subject.is_catalog_op and target.python:
+            own = target.definition(function)
+        elif not self._subject.is_catalog_op:
+            own = load_symbol_source(*self._origin) if self._origin else f"subject = {self._expression(function)}"
+        body = arrays.blocks(target, self._failure, own, self._context.names, self._context.timeout or 0)
+        return [body[0], self.sidecar.prelude, *self.capture.definitions, *body[1:]]
+
     def blocks(self) -> list[str]:
+        if isinstance(self._context.target, Framework):
+            return self._of_arrays(self._context.target)
         loading = [*self._extensions(), *self._subject_lines()]
         body = ["\n".join(loading), self._function(), "\n".join(self._main())]
         # Writing the body is what collects the tensors and definitions that go above it.
-        return [self.sidecar.prelude, self._script.helpers, *self.capture.definitions, *body]
+        helpers = [self._script.helpers, *preludes.definitions(self._case, self._guarded)]
+        return [self.sidecar.prelude, *helpers, *self.capture.definitions, *body]
+
+    @property
+    def _guarded(self) -> bool:
+        """Guard zones lengthen a script, so it has them only if it looks at them, or a value may come from one."""
+        mismatch = self._failure.mismatch
+        return self._case.guarded and (mismatch.needs_guards or mismatch.manner == GIVES_NAN)
 
     def _expression(self, value: Any) -> str:
         try:
@@ -164,6 +195,8 @@ class _Writer:
         if self._origin:
             yield f"torch.manual_seed({self._context.settings.seed})"
             yield load_symbol_source(*self._origin)
+            if self._subject.made_with is not None:
+                yield f"subject = subject({', '.join(map(self._expression, self._subject.made_with))})"
             if case.backward:
                 yield "torch.set_grad_enabled(True)"
         elif self._needs_subject:
@@ -189,14 +222,17 @@ class _Writer:
     def _state_lines(self) -> Iterator[str]:
         """A captured module already holds its weights. One from a file or a constructor may have drawn others."""
         names = [name for name in self._case.tensors if name not in self._case.arguments]
-        if self._origin or self._case.construction:
-            material = InputBuffers({name: self._case.tensors[name] for name in names})
-            targets = {name: f"{tensor_source(name)}.data" for name in names}
-            for line in rendering.tensor_lines(material, targets, self.sidecar, self._context.settings.device):
-                yield line.removesuffix(".requires_grad_()")
+        if self._origin or self._case.construction or self._case.varied:
+            yield from self._state_values(names)
         taking = [name.removeprefix("self.") for name in names if self._case.tensors[name].requires_grad]
         yield "for state_name, state_tensor in module_state.items():"
         yield f"    state_tensor.requires_grad_(state_name in {taking!r})"
+
+    def _state_values(self, names: Sequence[str]) -> Iterator[str]:
+        material = InputBuffers({name: self._case.tensors[name] for name in names})
+        targets = {name: f"{tensor_source(name)}.data" for name in names}
+        for line in rendering.tensor_lines(material, targets, self.sidecar, self._context.settings.device):
+            yield line.removesuffix(".requires_grad_()")
 
     def _leaf(self, names: Iterator[str]) -> Leaf:
         def leaf(value: Tensor | Opaque) -> str:
@@ -211,7 +247,10 @@ class _Writer:
                 yield f"{name} = {name}.{case.producer}()"
 
     def _function(self) -> str:
-        case, op = self._case, self._subject.op
+        case, op, scalars = self._case, self._subject.op, iter(self._scalars)
+        if self._scalars:
+            args, kwargs = substitute((case.args, case.kwargs), (int, float), lambda _: next(scalars))
+            case = replace(case, args=args, kwargs=kwargs)
 
         def through(function: str, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any], leaf: Leaf) -> str:
             if wrapper is None:
@@ -249,13 +288,18 @@ class _Writer:
             yield f"torch.set_default_device({settings.device!r})"
         if not settings.engines:
             yield "torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False"
-        yield from rendering.tensor_lines(InputBuffers.of(case), self._variables, self.sidecar, settings.device)
+        yield from self._assignments(case.origin)
+        yield from preludes.wrapping("fn", case.transform, outside=False)
         script = self._script
         self.imports += script.imports
         yield from (f"{name} = {self._expression(value)}" for name, value in script.objects.items())
         if "inputs" in script.body:
             yield f"inputs = {display(tuple, list(self._variables.values()))}"
         yield script.body
+        yield from preludes.wrapping("run", case.transform, outside=True)
+        yield from self._earlier_calls()
+        if self._guarded:
+            yield from preludes.guarding(list(self._variables.values()))
         if mismatch.symptom == "timeout":
             self.imports.append("import faulthandler")
             yield f"faulthandler.dump_traceback_later({(timeout or 0) + target.compile_seconds:g}, exit=True)"
@@ -269,6 +313,28 @@ class _Writer:
             values = torch.frombuffer(bytearray(base64.b64decode(data)), dtype=torch.float32)
             yield f"{name} = {tensor_literal(values, self.sidecar)}.double()"
         yield from self._renamed(mismatch.proof)
+
+    def _assignments(self, call: Case) -> Iterator[str]:
+        device = self._context.settings.device
+        yield from rendering.tensor_lines(InputBuffers.of(call), self._variables, self.sidecar, device)
+        yield from (f"{name} = {literal(value)}" for name, value in zip(self._scalars, call.scalars, strict=False))
+
+    def _earlier_calls(self) -> Iterator[str]:
+        case = self._case
+        for earlier, following in itertools.pairwise((*case.history, case)):
+            yield f"result = run({self._inputs})  # an earlier call"
+            if earlier.backward is not None:
+                yield "outputs = [output for output in tensors_of(result) if output.requires_grad]"
+                yield "torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])"
+            if case.state:
+                yield "module.zero_grad()"
+                yield from self._state_values(
+                    [f"self.{name}" for name, spec in case.state.items() if not spec.requires_grad]
+                )
+            if following.after_a_write:
+                yield "for output in tensors_of(result):\n    output.data.fill_(7)"
+            yield ""
+            yield from self._assignments(following)
 
     def _backward(self) -> Iterator[str]:
         case, mismatch = self._case, self._failure.mismatch

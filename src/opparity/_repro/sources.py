@@ -31,13 +31,14 @@ class NotCapturable(Exception):
 def is_installed(module: str | None) -> bool:
     """Whether a script anywhere on this interpreter may import `module`. opparity counts as absent."""
     root = (module or "").partition(".")[0]
-    if root in ("opparity", "__main__") or root not in sys.modules:
+    if root in ("opparity", "__main__") or sys.modules.get(root) is None:
         return False
     loaded = vars(sys.modules[root])
     file = loaded.get("__file__") or next(iter(loaded.get("__path__", ())), None)
     if file is None:
         return root in sys.stdlib_module_names
-    return root == "torch" or any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    # These may be built in a folder of their own, and are never the user's code.
+    return root in ("torch", "triton") or any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
 
 
 def user_namespaces() -> list[dict[str, Any]]:
@@ -294,6 +295,6 @@ def making(source: Source, value: object, inner: FunctionType, depth: int) -> tu
                 found = [statement]
             case ast.FunctionDef() | ast.Expr() if found:
                 heads = statement.decorator_list if isinstance(statement, ast.FunctionDef) else [statement]
-                pattern = rf"{symbol}\.register_|torch\.library\.register_\w+\({symbol}\b"
+                pattern = rf"{symbol}\.(register_|def)|torch\.library\.register_\w+\({symbol}\b"
                 found += [statement] if any(re.match(pattern, ast.unparse(head)) for head in heads) else []
     return symbol, found

@@ -1,13 +1,13 @@
 """Writes a run folder. Results are only ever appended, so a run can be stopped at any instant."""
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from opparity._core.errors import UsageError, unusable_out
 from opparity._core.files import PARTIAL, replace_file
+from opparity._core.locks import lock
 from opparity._store import reading, records
 from opparity._store.reading import HEADER, REPROS, RESULTS
 from opparity._store.records import Header, Planned, Record
@@ -47,7 +47,8 @@ class RunFolder:
         """Feed the earlier records to `take`, and leave the log ready for the next."""
         size = reading.replay(self.path, take)
         self._log.truncate(size)
-        if size and os.pread(self._log.fileno(), 1, size - 1) != b"\n":
+        self._log.seek(max(size - 1, 0))
+        if size and self._log.read(1) != b"\n":
             self._log.write(b"\n")
 
     def append(self, record: Record) -> None:
@@ -78,7 +79,7 @@ class RunFolder:
 
     def _lock(self) -> None:
         try:
-            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(self._log)
         except BlockingIOError:
             raise UsageError(f"{self.path} is in use by another run. Wait for it, or name another folder.") from None
         except OSError as error:

@@ -28,6 +28,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     symbol: str = "fn"
     named: bool = False
     """As `Planned.named`, for a resumed run that has not come to this subject yet."""
+    solution: Path | None = None
+    """For a KernelBench problem."""
 
 
 class Sweep(Struct, frozen=True):
@@ -151,6 +153,8 @@ class Batch(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch"):
     """None if they were not stored, in which case resuming starts the subject again."""
     tried: tuple[Tried, ...] = ()
     differences: tuple[Difference, ...] = ()
+    overloads: dict[str, bool] = {}
+    """Those that the cases reached, each with whether one of them was judged. Only with `--coverage`."""
     version: int = 1
     """The format that it was written in. After a resume, that may be newer than the header's."""
 

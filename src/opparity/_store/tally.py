@@ -30,6 +30,7 @@ class Tally:
         self.known_passed, self.known_failed = Counter[int](), Counter[int]()
         """By the entry's position in the settings, the cases that it covers."""
         self.known_hangs = 0
+        self.overloads: dict[str, bool] = {}
         self._cases: Counter[Cell] = Counter()
 
     @property
@@ -38,6 +39,7 @@ class Tally:
         return [structs.replace(cell, cases=cases) for cell, cases in self._cases.items()]
 
     def count(self, batch: Batch) -> None:
+        self.overloads |= {name: judged or self.overloads.get(name, False) for name, judged in batch.overloads.items()}
         for cell in batch.cells:
             reason, reasons = cell.reason, self.reasons[cell.status]
             if reason:

@@ -59,6 +59,18 @@ class RunTotals:
         """Each subject's shares in causes, in the order of the sweep."""
         return [(name, record) for name, tally in self.tallies.items() for record in tally.findings]
 
+    def overloads(self) -> dict[str, bool]:
+        """Those that the run reached, each with whether a case that made the call was judged."""
+        pairs = (pair for tally in self.tallies.values() for pair in tally.overloads.items())
+        return dict(sorted(pairs, key=lambda pair: pair[1]))
+
+    def by_subject(self, settings: Settings) -> dict[str, Result]:
+        """The result that each subject would have had alone, if no two share a finding."""
+        return {
+            name: result_of({name: tally}, [each.finding for each in tally.findings if each.finding], settings, ())
+            for name, tally in self.tallies.items()
+        }
+
     def result(self, settings: Settings, notes: Iterable[str], elsewhere: Sequence[str] = ()) -> Result:
         """`elsewhere` are the subjects of other shards."""
         findings: dict[str, Finding] = {}

@@ -8,7 +8,7 @@ from opparity._core import dtypes
 from opparity._core.measurements import FailureDetails
 from opparity._core.result import Finding, Result, fails_run
 from opparity._core.settings import Settings
-from opparity._core.text import abridged
+from opparity._core.text import abridged, percent
 from opparity._core.vocabulary import Check, Severity, Status
 from opparity._store.records import JUDGED, Cell, Difference
 from opparity._store.tally import Tally
@@ -196,6 +196,8 @@ def _settings_notes(settings: Settings) -> list[str]:
         notes.append("oneDNN and cuDNN are switched off")
     if settings.rtol is not None or settings.atol is not None:
         notes.append(f"rtol={settings.rtol or 0:g} and atol={settings.atol or 0:g} replace the envelope")
+    if settings.budget is not None:
+        notes.append(f"a budget of {percent(settings.budget)} on each result replaces the envelope")
     return notes
 
 

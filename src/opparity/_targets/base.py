@@ -44,6 +44,12 @@ class Batch(torch.nn.Module):
         self.inputs = tuple(tensor for tensors in inputs for tensor in tensors)
         """Example tensors. Later runs have the same shapes, strides and dtypes, with other values."""
         self.cases = tuple(cases)
+        self.in_sequence = False
+        """Later runs may have other sizes, and for a target that `takes_scalars`, other Python numbers."""
+        self.functions: tuple[Callable[..., Any] | None, ...] = (None,) * len(self.cases)
+        """For each call, the user's own function, or None if it is of a catalog operator."""
+        self.reads_result = False
+        """Whether the calls go on to work out the well-defined part of an operator's result."""
 
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
         results, start = [], 0
@@ -100,6 +106,12 @@ class Target:
     """Time allowed for preparing a batch, on top of the limit for each case."""
     shares_random_draws: ClassVar[bool] = False
     """Whether the same seed gives the same random numbers as in eager."""
+    takes_scalars: ClassVar[bool] = False
+    """Whether a prepared batch can be called with other sizes and Python numbers, as a compiled function can."""
+    conventions: ClassVar[frozenset[str]] = frozenset()
+    """Where it differs from PyTorch on purpose, by the names in the settings file."""
+    refusals: ClassVar[tuple[str, ...]] = ()
+    """Regular expressions for the error messages by which it declines a call."""
 
     def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
         """`variant` is the part of the name after the colon. Raises `UsageError` if the target cannot run here."""
@@ -114,6 +126,11 @@ class Target:
             if default is not None and type(self.options[name]) is not type(default):
                 raise UsageError(f"The target option {name} must be a {type(default).__name__}, not {options[name]!r}.")
 
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the user has asked for artefacts that take other sizes."""
+        return self.options.get("dynamic") is True
+
     def prepare(self, batch: Batch) -> Runner:
         """Compile, export or wrap the batch.
 
@@ -123,6 +140,7 @@ class Target:
         raise NotImplementedError
 
     def script(self, case: Case) -> Script:
+        """What `prepare` does for this one call, as source for a repro."""
         raise NotImplementedError
 
     def group(self, case: Case) -> Hashable:

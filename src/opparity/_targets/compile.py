@@ -1,5 +1,7 @@
 """torch.compile with any registered backend."""
 
+import contextlib
+import itertools
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -9,8 +11,11 @@ import torch
 from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.errors import summary, unknown
-from opparity._core.vocabulary import Check
+from opparity._core.vocabulary import FURTHER, Check
 from opparity._targets.base import Batch, Runner, Script, Target, Unsupported
+
+_RECOMPILATIONS = 64
+_numbers = itertools.count()
 
 
 class Compile(Target):
@@ -18,8 +23,8 @@ class Compile(Target):
     defaults: ClassVar[Mapping[str, Any]] = {"dynamic": False, "fullgraph": True}
     checks = frozenset({Check.FORWARD, Check.GRADIENT, Check.LAYOUT, Check.MUTATION, Check.RNG, Check.REPEAT})
     # Whether an invalid call is rejected is mostly decided by tracing, and each one costs a compilation.
-    checks_by_name = frozenset({Check.ERRORS})
-    shares_random_draws = True
+    checks_by_name = FURTHER | {Check.ERRORS}
+    shares_random_draws = takes_scalars = True
 
     def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
         super().__init__(variant, options, device)
@@ -33,19 +38,23 @@ class Compile(Target):
     def backend(self) -> Callable[..., Any]:
         return private.compile_backend(self.variant)
 
+    def backend_for(self, batch: Batch) -> Callable[..., Any]:
+        return self.backend()
+
     def prepare(self, batch: Batch) -> Runner:
-        witness = _Witness(self.backend())
+        witness = _Witness(self.backend_for(batch))
         compiled = torch.compile(
             _with_own_cache(batch.forward),
             backend=witness,
             fullgraph=self.options["fullgraph"],
-            dynamic=self.options["dynamic"],
+            dynamic=self._dynamic(batch.in_sequence),
         )
 
         def run(*tensors: torch.Tensor) -> list[Any]:
             witness.runs = 0
             try:
-                results = compiled(*tensors)
+                with private.no_fallback(_RECOMPILATIONS) if batch.in_sequence else contextlib.nullcontext():
+                    results = compiled(*tensors)
             except Exception as error:
                 if private.dynamo_declined(error):
                     raise Unsupported(f"Dynamo could not trace it as one graph ({summary(error, 100)})") from error
@@ -57,10 +66,14 @@ class Compile(Target):
         return run
 
     def script(self, case: Case) -> Script:
-        return Script(f"run = torch.compile(fn, backend={self.variant!r}, {self.common_arguments()})")
+        return Script(f"run = torch.compile(fn, backend={self.variant!r}, {self.common_arguments(case)})")
 
-    def common_arguments(self) -> str:
-        return f"fullgraph={self.options['fullgraph']}, dynamic={self.options['dynamic']}"
+    def common_arguments(self, case: Case) -> str:
+        return f"fullgraph={self.options['fullgraph']}, dynamic={self._dynamic(bool(case.history))}"
+
+    def _dynamic(self, in_sequence: bool) -> bool | None:
+        """None is PyTorch's default, under which a size turns symbolic when it first changes."""
+        return self.is_dynamic or (None if in_sequence else False)
 
 
 class _Witness:
@@ -81,6 +94,7 @@ class _Witness:
 
 
 def _with_own_cache(method: Any) -> Callable[..., Any]:
-    """Dynamo caches by code object and falls back to eager after a few entries, so each batch gets its own."""
-    function = types.FunctionType(method.__code__.replace(), method.__globals__, method.__name__)
+    """Dynamo caches graphs by code object, and by its name the sizes that have changed. Each batch gets its own."""
+    code = method.__code__.replace(co_name=f"forward_{next(_numbers)}")
+    function = types.FunctionType(code, method.__globals__, method.__name__)
     return types.MethodType(function, method.__self__)

@@ -14,7 +14,7 @@ class Export(Exporter):
     defaults: ClassVar[Mapping[str, Any]] = {**Exporter.defaults, "decompose": False}
     checks = frozenset({Check.FORWARD, Check.LAYOUT, Check.MUTATION, Check.RNG, Check.REPEAT})
     # The graph holds only the forward pass, so the backward of a custom autograd.Function is lost by design.
-    checks_by_name = frozenset({Check.GRADIENT})
+    checks_by_name = frozenset({Check.GRADIENT, Check.REGISTRATION})
     fuses = False
     shares_random_draws = True
 

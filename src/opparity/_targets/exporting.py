@@ -155,7 +155,8 @@ class Exporter(Target):
         def run(*tensors: torch.Tensor) -> list[Any]:
             with kept_on_error(), quiet():
                 fed = split([self.feed(tensor) for tensor in tensors], batch.counts)
-                return [trace.rebuild(go(own)) for (trace, _), go, own in zip(calls, ready, fed, strict=True)]
+                rows = enumerate(zip(calls, ready, fed, strict=True))
+                return [trace.rebuild(_within_guards(go, own, trace, place)) for place, ((trace, _), go, own) in rows]
 
         with kept_on_error():
             if refusals := {n: loaded for n, (_, loaded) in enumerate(calls) if isinstance(loaded, Unsupported)}:
@@ -254,6 +255,17 @@ class Runtime(Exporter):
         whole = all(t.is_contiguous() and t.untyped_storage().nbytes() == t.nbytes for t in examples)
         if not whole and any("as_strided" in private.op_name(op) for op in operators):
             raise Unsupported("it reads the storage behind a view, and a runtime is given only the view's values")
+
+
+def _within_guards(go: Loaded, tensors: Sequence[torch.Tensor], trace: Trace, place: int) -> Sequence[torch.Tensor]:
+    """An artefact may refuse sizes other than its example's."""
+    try:
+        return go(tensors)
+    except Exception as error:
+        if [tensor.shape for tensor in tensors] == [example.shape for example in trace.examples]:
+            raise
+        said = re.sub(r"^.*?\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+        raise Refused(f"the artefact's guard refuses other sizes ({said[:160]})", {place}) from error
 
 
 def attempt(work: Callable[..., Value], *arguments: Any, stage: str) -> Value | Unsupported:

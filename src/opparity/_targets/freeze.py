@@ -14,6 +14,7 @@ from opparity._targets.inductor import Inductor
 class Freeze(Inductor):
     summary = "Inductor without gradients, with a module's weights folded into the graph"
     checks = Inductor.checks - {Check.GRADIENT}
+    checks_by_name = Inductor.checks_by_name - {Check.JVP}
 
     def prepare(self, batch: Batch) -> Runner:
         compiled = super().prepare(batch)

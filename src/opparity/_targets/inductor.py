@@ -8,8 +8,9 @@ import torch
 from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.errors import UsageError, unknown
-from opparity._targets.base import Script
+from opparity._targets.base import Batch, Script
 from opparity._targets.compile import Compile
+from opparity._targets.joint_kernels import built_together
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # Eager's random numbers, so that a graph with dropout can be compared element by element.
@@ -19,7 +20,7 @@ _OPTIONS = {"fallback_random": True}
 class Inductor(Compile):
     summary = "torch.compile's default backend"
     defaults: ClassVar[Mapping[str, Any]] = {**Compile.defaults, "mode": "default"}
-    compile_seconds = 180
+    batch_size, compile_seconds = 32, 180
 
     def verify(self) -> None:
         if self.options["mode"] not in _MODES:
@@ -33,8 +34,13 @@ class Inductor(Compile):
     def backend(self) -> Callable[..., Any]:
         return private.inductor_backend(self.config(), self.options["dynamic"])
 
+    def backend_for(self, batch: Batch) -> Callable[..., Any]:
+        """A call that is alone, as each is before it is blamed, is built just as PyTorch builds it."""
+        backend = self.backend()
+        return built_together()(backend) if len(batch.cases) > 1 and self.options["mode"] == "default" else backend
+
     def config(self) -> dict[str, Any]:
         return private.inductor_mode(self.options["mode"]) | _OPTIONS
 
     def script(self, case: Case) -> Script:
-        return Script(f"run = torch.compile(fn, {self.common_arguments()}, options={self.config()!r})")
+        return Script(f"run = torch.compile(fn, {self.common_arguments(case)}, options={self.config()!r})")

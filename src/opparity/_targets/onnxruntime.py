@@ -106,29 +106,35 @@ class OnnxRuntime(JointRuntime):
 
     def _session(self, model: str | bytes) -> Any:
         options, provider = self._ort.SessionOptions(), self.options["provider"]
-        options.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, self._level)
+        options.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, self.level)
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if provider != _CPU:
             options.add_session_config_entry(_NO_FALLBACK, "1")
-        session = self._ort.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+        session = self._ort.InferenceSession(model, options, providers=[self.provider], enable_fallback=False)
         if provider not in session.get_providers():
             raise Unsupported(f"{provider} could not be started")
         return _Hushed(session, self._ort.RunOptions())
 
     @property
-    def _level(self) -> str:
+    def level(self) -> str:
         return _LEVELS[self.options["optimization"]]
+
+    @property
+    def provider(self) -> Any:
+        """As a session takes it. CUDA's would use TF32 unless it is told not to."""
+        name = self.options["provider"]
+        return (name, {"use_tf32": "0"}) if name == "CUDAExecutionProvider" else name
 
     def script(self, case: Case) -> Script:
         provider = self.options["provider"]
         lines = [
             "options = onnxruntime.SessionOptions()",
-            f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{self._level}",
+            f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{self.level}",
             *[f"options.add_session_config_entry({_NO_FALLBACK!r}, '1')"] * (provider != _CPU),
             f"converted = torch.onnx.export(program, opset_version={self.options['opset']}, verbose=False)",
-            f"open_session = lambda proto: onnxruntime.InferenceSession(proto, options, [{provider!r}])",
+            f"open_session = lambda proto: onnxruntime.InferenceSession(proto, options, [{self.provider!r}])",
             "converted.initialize_inference_session(open_session)",
             "execute = lambda tensors: converted(*tensors)",
         ]

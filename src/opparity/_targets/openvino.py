@@ -16,7 +16,7 @@ from opparity._core.errors import unknown
 from opparity._targets.base import Script, Unsupported
 from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined
 
-_TYPES = {
+TYPES = {
     torch.float32: "f32",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -77,18 +77,19 @@ class OpenVino(Runtime):
 
     def __init__(self, variant: str, options: Mapping[str, Any], device: str) -> None:
         super().__init__(variant, options, device)
-        self._ov = _runtime()
-        self._core = self._ov.Core()
+        self.openvino = _runtime()
+        # The same as for model files: a process must have only one.
+        self.core = vars(self.openvino).setdefault("_one_core", self.openvino.Core())
         if self.options["precision"] not in _PRECISIONS:
             raise unknown("OpenVINO precision", self.options["precision"], _PRECISIONS)
         # AUTO and HETERO are not listed, and may move the work to another device.
         if self.options["device"] != "CPU":
-            devices = self._core.available_devices
+            devices = self.core.available_devices
             if self.options["device"] not in {*devices, *(name.partition(".")[0] for name in devices)}:
                 raise unknown("OpenVINO device", self.options["device"], devices)
 
     @property
-    def _config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, Any]:
         return {"INFERENCE_PRECISION_HINT": self.options["precision"]}
 
     def load(self, calls: Sequence[Exported]) -> Sequence[Loaded | Unsupported]:
@@ -99,12 +100,12 @@ class OpenVino(Runtime):
         for value in (*trace.examples, *trace.leaves):
             if torch.is_tensor(value) and value.dtype == torch.float64:
                 raise Unsupported("OpenVINO has no float64 inference, and would compute this in float32")
-            if torch.is_tensor(value) and value.dtype not in _TYPES:
+            if torch.is_tensor(value) and value.dtype not in TYPES:
                 raise Unsupported(f"an OpenVINO model cannot take or return {dtype_name(value.dtype)}")
         threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
-        config = self._config | (threads if self.options["device"] == "CPU" else {})
+        config = self.config | (threads if self.options["device"] == "CPU" else {})
         try:
-            model = self._ov.convert_model(call.program)
+            model = self.openvino.convert_model(call.program)
             # The converter drops the inputs that are not used.
             names = call.program.graph_signature.user_inputs
             used = [names.index(parameter.friendly_name) for parameter in model.get_parameters()]
@@ -112,7 +113,7 @@ class OpenVino(Runtime):
                 raise Unsupported("the converted model takes other dtypes than the call")
             if used and not self.options["dynamic"]:
                 model.reshape({port: list(trace.examples[index].shape) for port, index in enumerate(used)})
-            request = self._core.compile_model(model, self.options["device"], config).create_infer_request()
+            request = self.core.compile_model(model, self.options["device"], config).create_infer_request()
         except Exception as error:
             raise _failure(error) from error
 
@@ -124,34 +125,34 @@ class OpenVino(Runtime):
             except RuntimeError as error:
                 if re.search(r"(not|n't) (support|implement)|unsupported", str(error), re.IGNORECASE):
                     raise _failure(error) from error
-                raise RuntimeError(_last_line(error)) from error
+                raise RuntimeError(last_line(error)) from error
             return [self._to_torch(output) for output in request.output_tensors]
 
         return run
 
     def _type(self, dtype: torch.dtype) -> Any:
-        return getattr(self._ov.Type, _TYPES[dtype])
+        return getattr(self.openvino.Type, TYPES[dtype])
 
     def _to_openvino(self, tensor: torch.Tensor) -> Any:
         """NumPy has no bfloat16, so OpenVINO labels those arrays as float16."""
-        copy = self._ov.Tensor(self._type(tensor.dtype), list(tensor.shape))
+        copy = self.openvino.Tensor(self._type(tensor.dtype), list(tensor.shape))
         copy.data[...] = (tensor.view(torch.float16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
         return copy
 
     def _to_torch(self, output: Any) -> torch.Tensor:
         tensor = torch.tensor(output.data)
-        return tensor.view(torch.bfloat16) if output.element_type == self._ov.Type.bf16 else tensor
+        return tensor.view(torch.bfloat16) if output.element_type == self.openvino.Type.bf16 else tensor
 
     def script(self, case: Case) -> Script:
         reshape = "converted.reshape({port: list(inputs[index].shape) for port, index in enumerate(used)})\n"
         lines = _SCRIPT.format(
-            reshape=reshape * (not self.options["dynamic"]), device=self.options["device"], config=self._config
+            reshape=reshape * (not self.options["dynamic"]), device=self.options["device"], config=self.config
         )
         imports = ("import sys", f'sys.modules["{_TELEMETRY}"] = None  # keeps telemetry off', "import openvino")
         return self.source(case, lines, imports, feed=self.FEED)
 
 
-def _last_line(error: Exception) -> str:
+def last_line(error: Exception) -> str:
     """The lines before it say which C++ files the exception passed through."""
     return next((line for line in reversed(str(error).splitlines()) if line.strip()), type(error).__name__)
 
@@ -161,4 +162,4 @@ def _failure(error: Exception) -> Unsupported:
         return error
     if found := re.search(r"(No conversion rule found|Conversion is failed) for(?: operations)?: (.*)", str(error)):
         return Unsupported(f"OpenVINO {'has no conversion of' if 'No' in found[1] else 'cannot convert'} {found[2]}")
-    return declined("OpenVINO", RuntimeError(re.sub(r"with name '[^']*' ?", "", _last_line(error))))
+    return declined("OpenVINO", RuntimeError(re.sub(r"with name '[^']*' ?", "", last_line(error))))

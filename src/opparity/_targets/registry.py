@@ -16,6 +16,8 @@ class _Entry(NamedTuple):
     path: str
     extra: str | None = None
     packages: tuple[str, ...] = ()
+    versions: tuple[str, ...] = ()
+    """Packages that it computes with, which may be in another interpreter."""
 
 
 _BUILT_IN = {
@@ -28,6 +30,11 @@ _BUILT_IN = {
     "openvino": _Entry("opparity._targets.openvino:OpenVino", "openvino", ("openvino",)),
     "executorch": _Entry("opparity._targets.executorch:ExecuTorch", "executorch", ("executorch",)),
     "executorch:xnnpack": _Entry("opparity._targets.xnnpack:Xnnpack", "executorch", ("executorch",)),
+    "jax": _Entry("opparity._targets.frameworks.jax:Jax", versions=("jax", "jaxlib")),
+    "jax:jit": _Entry("opparity._targets.frameworks.jax:JaxJit", versions=("jax", "jaxlib")),
+    "mlx": _Entry("opparity._targets.frameworks.mlx:Mlx", versions=("mlx",)),
+    "oneflow": _Entry("opparity._targets.frameworks.oneflow:OneFlow", versions=("oneflow",)),
+    "oneflow:graph": _Entry("opparity._targets.frameworks.oneflow:OneFlowGraph", versions=("oneflow",)),
     "dtensor:N": _Entry("opparity._targets.dtensor.target:Sharded", "dtensor", ("cloudpickle",)),
     "dtensor:RxC": _Entry("opparity._targets.dtensor.target:Sharded", "dtensor", ("cloudpickle",)),
 }
@@ -40,7 +47,8 @@ def entries() -> dict[str, _Entry]:
 
 def packages_of(name: str) -> tuple[str, ...]:
     """Those that a built-in target computes with."""
-    return _BUILT_IN.get(name.lower().partition(":")[0], _Entry("")).packages
+    entry = _BUILT_IN.get(name.lower().partition(":")[0], _Entry(""))
+    return entry.packages + entry.versions
 
 
 def target_class(name: str) -> type[Target]:
@@ -66,18 +74,17 @@ def target_class(name: str) -> type[Target]:
     return kind
 
 
-def create(name: str, options: Mapping[str, Any], device: str, verify_device: bool = True) -> Target:
+def create(name: str, options: Mapping[str, Any], device: str) -> Target:
     family, colon, variant = name.partition(":")
     kind = target_class(family.lower() + colon + variant)
-    if verify_device:
-        _verify_device(device)
     return kind(variant, options, device)
 
 
-def _verify_device(device: str) -> None:
+def verify(device: str, dtype: torch.dtype = torch.float32) -> None:
     try:
-        if torch.zeros(1).to(device).is_meta:
-            raise RuntimeError("it holds no values")
+        # A device's tensors may be wrappers that call themselves meta tensors.
+        if not torch.equal((sent := torch.arange(3, dtype=dtype)).to(device).cpu(), sent):
+            raise RuntimeError("values do not come back from it as they were sent")
     except Exception as error:
         hint = "An out-of-tree device must be loaded first; on the command line, with --import."
         raise UsageError(f"The device {device!r} cannot be used ({summary(error)}). {hint}") from None

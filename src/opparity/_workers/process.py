@@ -11,6 +11,7 @@ import multiprocessing.resource_tracker
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -19,8 +20,11 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from opparity._core.errors import UsageError
+
+_START_METHOD, _PRELOAD = "OPPARITY_START_METHOD", "opparity._pipeline.preload"
 MOST_GRAPHS = 250
 MOST_GROWTH = 1536 * 2**20
 """Compilers never unload what they have built, so a worker is replaced after this many graphs or bytes."""
@@ -63,18 +67,33 @@ class Worker(Protocol):
         """May be called while another thread is in `ask`, which then raises InterruptedError."""
 
 
+def start_method() -> str:
+    """Metal aborts in a forked child, so macOS spawns its workers, each of which then imports torch itself."""
+    method = os.environ.get(_START_METHOD, "").strip().lower() or ("spawn" if sys.platform == "darwin" else "fork")
+    if method not in ("fork", "spawn"):
+        raise UsageError(f"{_START_METHOD} must be fork or spawn, not {method!r}.")
+    return "forkserver" if method == "fork" else method
+
+
 def start_server() -> None:
     """Starts the process that workers are forked from. Call it before importing torch, so that both do at once."""
     _start_quiet_tracker()
-    multiprocessing.get_context("forkserver").set_forkserver_preload(["opparity._pipeline.preload"])
-    multiprocessing.forkserver.ensure_running()
+    if start_method() == "forkserver":
+        multiprocessing.get_context("forkserver").set_forkserver_preload([_PRELOAD])
+        multiprocessing.forkserver.ensure_running()
 
 
 def start_server_for_command() -> None:
     """In a process that is ours alone. Collections over torch's modules would slow both its start and its exit."""
     start_server()
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    # Triton would report its objects as leaks.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _start_quiet_tracker() -> None:
@@ -93,7 +112,7 @@ class LocalWorker:
         """`root` holds copies of the user's files, when the originals are on another machine."""
         self._setup, self._root = b"", root
         self._folder = Path(tempfile.mkdtemp(prefix="opparity-worker-"))
-        self._context = multiprocessing.get_context("forkserver")
+        self._context: Any = multiprocessing.get_context(start_method())
         self._lifeline = self._context.Pipe(duplex=False)
         self._running: tuple[BaseProcess, Connection] | None = None
         self._closed = False
@@ -214,6 +233,7 @@ def _serve(setup: bytes, folder: Path, root: Path | None, connection: Connection
         connection.close()
         _guard(lifeline, folder)
     # By name, since this package loads without torch.
+    importlib.import_module(_PRELOAD)
     importlib.import_module("opparity._pipeline.worker").serve(setup, folder, root, connection)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from opparity._core.config import schema, text
 from opparity._core.errors import UsageError
 from opparity._core.known import KnownFailure
-from opparity._core.settings import DEFAULT_TIMEOUT, Keywords, Settings, settings_from
+from opparity._core.settings import DEFAULT_TIMEOUT, Keywords, Settings, is_file_name, settings_from
 from opparity._core.text import plural
 
 NAME, PYPROJECT = "opparity.toml", "pyproject.toml"
@@ -67,6 +67,11 @@ class Config:
             merged["target_options"] = {**self.values.get("target_options", {}), **typed}
         elif "target_options" not in given:
             merged.pop("target_options", None)
+        for name in () if same else {"conventions", "refusals"} - given.keys():
+            merged.pop(name, None)
+        file, _, name = str(merged.get("target", "")).rpartition(":")
+        if "target" not in given and is_file_name(file):
+            merged["target"] = f"{self._beside(file)}:{name}"
         own = {name: self.values.get(name) if value is None else value for name, value in own.items()}
         chosen = settings_from(merged, **{name: value for name, value in own.items() if value is not None})
         here = [entry for entry in self.known if entry.is_for(chosen.target, chosen.device)]
@@ -89,10 +94,6 @@ class Config:
         if self.known:
             note += f", with {in_force} of its {plural(len(self.known), 'known failure')} in force"
         return f"{note} ({out_of_range} left out for other versions)" if out_of_range else note
-
-
-def is_file_name(name: str) -> bool:
-    return name.lower().endswith(".py")
 
 
 def is_in_range(entry: KnownFailure, versions: Mapping[str, str] | None = None) -> bool:

@@ -1,7 +1,6 @@
 """Adds known failures to a settings file. They go at its end, so the text that it had stays as it was."""
 
 import contextlib
-import fcntl
 import gzip
 import json
 import os
@@ -13,6 +12,7 @@ from opparity._core.config import loading, schema, text
 from opparity._core.errors import UsageError
 from opparity._core.files import replace_file
 from opparity._core.known import KnownFailure
+from opparity._core.locks import lock
 
 _FIRST_LINE = f"version = {schema.VERSION}\n"
 
@@ -76,7 +76,7 @@ def _locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            lock(descriptor, wait=True)
         yield
     finally:
         os.close(descriptor)

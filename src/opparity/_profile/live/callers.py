@@ -29,6 +29,8 @@ class Callers:
     def __init__(self, model: torch.nn.Module | None = None) -> None:
         # By identity, since modules may define equality. An entry goes with its module, whose id can be reused.
         self._names: dict[int, tuple[str, weakref.ref[torch.nn.Module]]] = {}
+        self.classes: dict[str | None, str] = {}
+        """By the name of each module."""
         if model is not None:
             self._learn(model, "")
             self._remember(model, type(model).__name__)
@@ -75,6 +77,7 @@ class Callers:
 
     def _remember(self, module: torch.nn.Module, name: str) -> None:
         names, key = self._names, id(module)
+        self.classes[name] = type(module).__name__
         names[key] = name, weakref.ref(module, lambda _: names.pop(key, None))
 
 

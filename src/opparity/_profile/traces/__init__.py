@@ -2,17 +2,21 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from opparity._core.errors import UsageError
+from opparity._core.text import abridged, printable
 from opparity._profile.rows import Row
 from opparity._profile.traces import kineto, nsys, timeline
 
 
-def read(path: Path) -> list[Row]:
+def read(path: Path, note: Callable[[str], None] = lambda _: None) -> list[Row]:
+    """`note` is told of what a device did that is not in the rows."""
     with _no_collection():
-        rows = timeline.rows(_timeline(path))
+        rows = timeline.rows(found := _timeline(path))
+    if kinds := [f"{count:,} of {printable(kind)}" for kind, count in found.skipped.items() if count]:
+        note(f"Other device activity is not counted: {abridged(kinds)}.")
     if not rows:
         raise UsageError(f"{path} has no operators and no kernels. Was anything running while it was recorded?")
     return rows

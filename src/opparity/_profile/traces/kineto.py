@@ -22,6 +22,7 @@ Event = dict[str, Any]
 _EXPECTED = "opparity reads torch.profiler's JSON, plain or gzipped, Nsight Systems SQLite exports, and .py scripts."
 _LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime", "xpu_runtime", "privateuse1_runtime"}
 _TRANSFERS = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
+_NO_WORK = {"cuda_sync", "gpu_user_annotation", *_LAUNCHES}
 _MODULE = "nn.Module: "
 _FRAME = re.compile(r"(?!(?:.*/)?torch/|(?:.*/)?(?:contextlib|threading)\.py)([^<].*)\((\d+)\): ")
 _NOT_FINITE = re.compile(r'": ?-?(?:inf|nan|Infinity|NaN)\b')
@@ -102,6 +103,8 @@ class _Reader:
             self._launches[details["correlation"]] = _thread(event), *_interval(event)
         elif category == "kernel" or category in _TRANSFERS:
             self.kernels.append((_kernel(event, details, category), details.get("correlation"), _external(details)))
+        elif {"device", "stream"} <= details.keys() and category not in _NO_WORK:
+            self.timeline.skipped[category] += 1
 
     def finish(self) -> Timeline:
         for flow, (thread, _) in self._flows["s"].items():

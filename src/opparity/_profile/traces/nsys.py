@@ -12,11 +12,13 @@ from typing import Any
 from opparity._core.errors import UsageError
 from opparity._profile import payload
 from opparity._profile.arguments import UNRECORDED, Arguments, Tensor
-from opparity._profile.rows import Kernel
+from opparity._profile.rows import GRAPH, Kernel
 from opparity._profile.traces.timeline import OPEN, Kind, Span, Thread, Timeline, recorded
 
 MAGIC = b"SQLite format 3\0"
 _ACTIVITY = "CUPTI_ACTIVITY_KIND_"
+_READ = ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE", "RUNTIME", "SYNCHRONIZATION", "CUDA_EVENT", "OVERHEAD")
+"""The last three are no work of the device."""
 _PUSH_POP = 59
 _EMITTED = re.compile(
     r"(.*?)(?:, (?:stashed )?seq = (\d+))?(, op_id = \d+)?(?:, sizes = (\[[][\d, ]*\]))?(?:, input_op_ids = .*)?", re.S
@@ -64,6 +66,10 @@ class _Export:
         ):
             if kernels := launched.pop((_thread(thread)[0], correlation), None):
                 timeline.add(_thread(thread), Span(Kind.LAUNCH, "", int(start), int(end), kernels=tuple(kernels)))
+        for table in sorted(self._tables):
+            kind = table.removeprefix(_ACTIVITY)
+            if kind != table and re.fullmatch(r"\w+", kind) and kind not in _READ:
+                timeline.skipped[kind] += self._query(f"SELECT count(*) FROM {table}").fetchone()[0]
         timeline.strays = [kernel for kernels in launched.values() for kernel in kernels]
         return timeline
 
@@ -82,6 +88,8 @@ class _Export:
                 correlation,
                 Kernel(self._strings.get(name, "?"), start, int(ns), device, stream, grid, block),
             )
+        for process, correlation, start, ns, device, stream in self._select(f"{_ACTIVITY}GRAPH_TRACE", _LAUNCHED):
+            yield process, correlation, Kernel(GRAPH, start, int(ns), device, stream)
         for name in ("Memcpy", "Memset"):
             for process, correlation, start, ns, device, stream in self._select(_ACTIVITY + name.upper(), _LAUNCHED):
                 yield process, correlation, Kernel(name, start, int(ns), device, stream, transfer=True)

@@ -6,6 +6,7 @@ program shows. It owns the time and the kernels of everything inside it, so no w
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -56,6 +57,8 @@ class Timeline:
     threads: dict[Thread, list[Span]] = field(default_factory=dict)
     strays: list[Kernel] = field(default_factory=list)
     """Kernels whose launch is not in the trace."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """By kind, the activities of a device that are not read."""
 
     def add(self, thread: Thread, span: Span) -> None:
         self.threads.setdefault(thread, []).append(span)
@@ -90,6 +93,7 @@ def rows(timeline: Timeline) -> list[Row]:
         row.index, row.kernels = index, row.kernels if on_device else None
         row.flops, row.bytes = cost(row.op, row.arguments)
         linker.add(row)
+        row.module_class = row.module and re.sub(r"_\d+$", "", row.module.rpartition(".")[2])
     return [row for _, row in started]
 
 

@@ -44,7 +44,7 @@ def render(title: str, rows: Sequence[Row], peaks: roofline.Peaks, wall_ns: int 
 def _bars(rows: Sequence[Row]) -> list[Bar]:
     times: dict[str, dict[Direction | None, int]] = {}
     for total in totals(rows, By.MODULE):
-        times.setdefault(total.module or table.NO_MODULE, {})[total.direction] = total.ns
+        times.setdefault(table.module_name(total), {})[total.direction] = total.ns
     bars = [Bar(name, ns.get(Direction.FORWARD, 0), ns.get(Direction.BACKWARD, 0)) for name, ns in times.items()]
     bars = sorted((bar for bar in bars if bar.ns), key=lambda bar: -bar.ns)
     if len(rest := bars[_MODULES:]) > 1:

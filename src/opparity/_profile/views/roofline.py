@@ -10,7 +10,7 @@ from opparity._profile.totals import Total
 WIDTH, HEIGHT = 960, 440
 LEFT, RIGHT, TOP, BOTTOM = 80, 940, 16, 390
 _LABELS = 8
-_LETTER, _LINE = 6.6, 13
+_LETTER, _LINE = 8, 15
 """Roughly the room that a label's character and line take."""
 
 
@@ -86,8 +86,10 @@ def _labels(points: Sequence[Point]) -> list[Label]:
         left = point.x + point.radius + 4
         left = left if left + room < RIGHT else point.x - point.radius - 4 - room
         beside = [other for other in labels if other.x < left + room and left < other.x + _LETTER * len(other.text)]
-        for height in (point.y + 4, point.y + 4 - _LINE, point.y + 4 + _LINE):
-            if all(abs(other.y - height) >= _LINE - 0.1 for other in beside):
+        under = [other for other in points[:_LABELS] if left - other.radius < other.x < left + room + other.radius]
+        for height in (point.y + 4 + _LINE * step for step in (0, -1, 1)):
+            clear = all(abs(other.y + 4 - height) >= other.radius + _LINE / 2 for other in under)
+            if clear and all(abs(other.y - height) >= _LINE - 0.1 for other in beside):
                 labels.append(Label(round(left, 1), round(height, 1), name))
                 break
     return labels

@@ -1,40 +1,66 @@
 """The table for a terminal, and the notes that say how far to trust it."""
 
+import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from opparity._core import text
 from opparity._core.errors import UsageError
-from opparity._profile.rows import NO_OPERATOR, Row
+from opparity._profile.rows import GRAPH, NO_OPERATOR, Direction, Row
 from opparity._profile.totals import By, Total, overall, totals
 
 NO_MODULE = "(no module)"
 Column = Callable[[Total], str]
 
 
-def render(rows: Sequence[Row], by: By, width: int | None = None, wall_ns: int | None = None) -> str:
-    whole = overall(rows)
-    header, body, numeric = cells(grouped(rows, by), by, whole)
-    return "\n".join([text.columns(header, body, numeric, width), "", *notes(rows, whole, wall_ns)])
+class View(NamedTuple):
+    by: By = By.OP
+    depth: int | None = None
+    limit: int | None = None
+    """Of rows."""
 
 
-def grouped(rows: Sequence[Row], by: By) -> list[Total]:
+def render(
+    rows: Sequence[Row], view: View, width: int | None = None, wall_ns: int | None = None, more: Sequence[str] = ()
+) -> str:
+    """`more` are further notes."""
+    whole, groups = overall(rows), grouped(rows, view.by, view.depth)
+    header, body, numeric = cells(groups[: view.limit], view.by, whole)
+    rest = groups[len(body) :]
+    cut = [f"{len(rest):,} more rows are left out."] if rest else []
+    return "\n".join([text.columns(header, body, numeric, width), "", *cut, *notes(rows, whole, wall_ns), *more])
+
+
+def grouped(rows: Sequence[Row], by: By, depth: int | None = None) -> list[Total]:
     if by is By.KERNEL and not any(row.kernels for row in rows):
         raise UsageError("There are no kernels to group by, since no device was traced. Group by op, module or call.")
-    return totals(rows, by)
+    return totals(rows, by, depth)
 
 
 def cells(groups: Sequence[Total], by: By, whole: Total) -> tuple[list[str], list[list[str]], list[bool]]:
     """The header, the lines, and which columns are numbers."""
-    names, numbers = _names(by), _numbers(whole)
-    columns = names | numbers
+    numbers = _numbers(whole, by)
+    columns = names(by) | numbers
     body = [[column(total) for column in columns.values()] for total in groups]
     return list(columns), body, [name in numbers or name in ("#", "of") for name in columns]
 
 
-def _names(by: By) -> dict[str, Column]:
+def module_name(total: Total) -> str:
+    return total.module or (f"({total.phase})" if total.phase and total.phase not in tuple(Direction) else NO_MODULE)
+
+
+def _branch(total: Total) -> str:
+    *parents, own = re.split(r"\.(?!\*)", total.module or "")
+    outside = f"({total.phase}, no module)" if total.phase in tuple(Direction) else module_name(total)
+    return "  " * len(parents) + own if total.module else outside
+
+
+def names(by: By) -> dict[str, Column]:
     op: dict[str, Column] = {"op": lambda t: t.op or ""}
     direction: dict[str, Column] = {"dir": lambda t: "bwd" if t.direction == "backward" else "fwd"}
-    module: dict[str, Column] = {"module": lambda t: t.module or NO_MODULE}
+    module: dict[str, Column] = {"class" if by is By.CLASS else "module": module_name}
+    if by in (By.PHASE, By.TREE):
+        return {"phase": lambda t: t.phase or ""} if by is By.PHASE else {"module": _branch}
     if by is By.CALL:
         index: dict[str, Column] = {"#": lambda t: str(t.row and t.row.index)}
         forward: dict[str, Column] = {"of": lambda t: "" if not t.row or t.row.forward is None else str(t.row.forward)}
@@ -42,17 +68,23 @@ def _names(by: By) -> dict[str, Column]:
             index | op | direction | forward | module | {"source": lambda t: (t.row and t.row.source) or text.UNKNOWN}
         )
     first: dict[str, Column] = {"kernel": lambda t: t.kernel or ""} if by is By.KERNEL else {}
-    return first | (module if by is By.MODULE else op) | direction
+    return first | (module if by in (By.MODULE, By.CLASS) else op) | direction
 
 
-def _numbers(whole: Total) -> dict[str, Column]:
+def _numbers(whole: Total, by: By) -> dict[str, Column]:
     columns: dict[str, Column] = {"calls": lambda t: f"{t.calls:,}", "host": lambda t: text.duration(t.host_ns)}
     if whole.device_ns is not None:
         columns["device"] = lambda t: text.duration(t.device_ns)
     if whole.transfer_ns:
         columns["transfers"] = lambda t: text.duration(t.transfer_ns)
+    columns["share"] = lambda t: text.share(t.ns / whole.ns if whole.ns else None)
+    if by is By.TREE:
+        columns["backward"] = lambda t: text.duration(t.backward_ns)
+    if whole.allocated is not None:
+        columns |= {"allocated": lambda t: text.amount(t.allocated, "B"), "peak": lambda t: text.amount(t.peak, "B")}
+    if by is By.TREE:
+        return columns | {"FLOPs": lambda t: _at_least(t.flops, t.calls_without_flops)}
     return columns | {
-        "share": lambda t: text.share(t.ns / whole.ns if whole.ns else None),
         "FLOPs": lambda t: _at_least(t.flops, t.calls_without_flops),
         "bytes": lambda t: _at_least(t.bytes, t.calls_without_bytes),
         "FLOP/B": lambda t: text.amount(t.intensity),
@@ -77,6 +109,15 @@ def notes(rows: Sequence[Row], whole: Total, wall_ns: int | None = None) -> list
         f"{whole.calls:,} calls in {text.duration(whole.ns)} of {clock} time{of_wall}. FLOPs: {flops}. Bytes: {moved}.",
         f"{text.share(whole.modelled)} of the {clock} time has a cost model.",
     ]
+    if len(phases := totals(rows, By.PHASE)) > 1 and whole.ns:
+        lines.append(
+            text.printable(f"Phases: {', '.join(f'{t.phase} {text.share(t.ns / whole.ns)}' for t in phases)}.")
+        )
+    if devices := sorted({row.device or "" for row in rows if row.untimed}):
+        lines.append(
+            f"There are no kernel times for {text.listed(devices)}. Its host times may cover only the launches, so no "
+            "rates are given."
+        )
     if whole.calls_without_flops:
         lines.append(_unmodelled(rows))
     return lines + (_kernel_notes(rows, whole) if clock == "device" else [])
@@ -96,6 +137,11 @@ def _kernel_notes(rows: Sequence[Row], whole: Total) -> list[str]:
     lines = [f"Kernels: {len(kernels) - transfers:,} in {whole.device_ns:,} ns."]
     if transfers:
         lines.append(f"Transfers (memcpy, memset): {transfers:,} in {whole.transfer_ns:,} ns.")
+    if graphs := [kernel.ns for _, kernel in kernels if kernel.name == GRAPH]:
+        lines.append(
+            f"CUDA graphs: {len(graphs):,} launches in {sum(graphs):,} ns, which cannot be split into their kernels. "
+            "For those, record with nsys profile --cuda-graph-trace=node."
+        )
     if strays := sum(op == NO_OPERATOR for op, _ in kernels):
         lines.append(f"Launched by no recorded operator, or before the trace began: {strays:,}, under {NO_OPERATOR}.")
     return lines

@@ -64,7 +64,9 @@ def _data(run: RunDetails) -> dict[str, Any]:
         "reasons": [printable(reason) for reason in reasons],
         "samples": [f._evidence.sample.points if f._evidence and f._evidence.sample else [] for f in run.findings],
         "axes": [f._evidence.sample.axes if f._evidence and f._evidence.sample else [] for f in run.findings],
-        "path": [[printable(stop.op), printable(stop.module), stop.status, stop.error] for stop in run.path],
+        "path": [
+            [printable(stop.op), printable(stop.module), stop.status, stop.error, stop.so_far] for stop in run.path
+        ],
     }
 
 

@@ -65,16 +65,18 @@ function layers(modules) {
 const ROUNDING = [1e-8, 0.5];
 
 function modelPlot(width, open) {
-  const stops = data.path.map(([op, module, status, error]) => ({ op, module, status, error, failed: ["fail", "crash", "timeout"].includes(status) }));
+  const stops = data.path.map(([op, module, status, error, soFar]) => ({ op, module, status, error, soFar, failed: ["fail", "crash", "timeout"].includes(status) }));
   const errors = stops.filter((stop) => stop.failed || stop.error !== null).map((stop) => stop.error);
   const label = `The error of ${some(stops.length, "operator")}. The table below has the same figures.`;
-  const { root, back, x, y, step, reach } = frame(width, stops.length, [...errors, ...ROUNDING], "operators, in the order of the model", label);
+  const { root, back, x, y, step, reach } = frame(width, stops.length, [...errors, ...stops.map((stop) => stop.soFar ?? 0), ...ROUNDING], "operators, in the order of the model", label);
   layers(stops.map((stop) => stop.module)).forEach(({ name, start, end }, number) => {
     const left = x(start) - step / 2, room = (end - start + 1) * step;
     if (number % 2) back.append(svg("rect", { class: "band", x: left, y: 0, width: room, height: BOTTOM + 24 }));
     const fitting = [name, name.split(".").slice(-2).join("."), name.split(".").at(-1)].find((text) => text.length * 6.5 < room);
     if (fitting) root.append(under(left + room / 2, fitting));
   });
+  const carried = stops.flatMap((stop, i) => (stop.soFar === null ? [] : [`${x(i)} ${y(stop.soFar)}`]));
+  if (carried.length) root.append(svg("path", { class: "so-far", d: `M${carried.join("L")}` }));
   let taken = 0;
   stops.forEach((stop, i) => {
     const level = y(stop.failed ? stop.error : stop.error ?? 0), name = stop.module || stop.op, room = name.length * 7.5;

@@ -1,0 +1,118 @@
+"""JAX and MLX, in this interpreter and in another. `make test-oneflow` adds OneFlow."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import jax
+import pytest
+import torch
+
+import opparity
+from opparity._targets.frameworks.table import TABLE
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+X = torch.randn(4, 64, generator=torch.manual_seed(0))
+ONEFLOW = {"python": os.environ.get("ONEFLOW_PYTHON")}
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
+
+
+@pytest.fixture(scope="module")
+def other_python(tmp_path_factory):
+    """A second environment that has NumPy and MLX, and neither torch nor opparity."""
+    folder, packages = tmp_path_factory.mktemp("environment"), Path(sysconfig.get_path("purelib"))
+    venv.create(folder, symlinks=True)
+    (own,) = folder.glob("lib/*/site-packages")
+    for package in (*packages.glob("numpy*"), *packages.glob("mlx*")):
+        (own / package.name).symlink_to(package)
+    return str(folder / "bin" / "python")
+
+
+@pytest.mark.parametrize("target", ["mlx", "jax", "jax:jit"])
+@pytest.mark.parametrize("op", ["argmax", "cumsum", "tanh", "matmul", "F.relu"])
+def test_conventions_are_stated_and_are_no_findings(target, op):
+    result = opparity.check_op(op, target=target, cases=120 if target == "mlx" else 8)
+    assert result.ok and any("conventions are not findings" in note for note in result.notes), result
+
+
+def test_every_entry_of_the_table_names_an_operator():
+    from opparity._catalog import lookup
+
+    assert len(TABLE) > 200 and TABLE.keys() <= lookup.native().keys()
+
+
+@pytest.mark.upstream
+def test_the_repro_needs_only_the_framework(other_python):
+    (finding,) = opparity.check_op("erf", target="mlx", dtypes=["float32"], checks=["forward"], cases=80).findings
+    done = subprocess.run([other_python, finding.repro], capture_output=True, text=True, env={})
+    assert finding.repro_confirmed and "AssertionError: got" in done.stderr
+
+
+@jax.custom_vjp
+def square(x):
+    return x * x
+
+
+square.defvjp(lambda x: (x * x, x), lambda x, gradient: (x * gradient,))
+
+
+def test_a_users_jax_function_with_its_gradient():
+    for dtype in (torch.bfloat16, torch.float64):
+        assert opparity.check(lambda x: x * x, X.to(dtype), reference=torch.square, target="jax").ok
+    (finding,) = opparity.check(square, X, reference=torch.square, target="jax", shrink=False).findings
+    assert (finding.check, finding.repro_confirmed) == ("gradient", True), finding.repro.read_text()
+
+
+def row_sum(x):
+    return x[:, : x.shape[1] // 32 * 32].sum(1)
+
+
+def stops_gradient(x):
+    import mlx.core as mx
+
+    return mx.maximum(x, 0) + mx.stop_gradient(x)
+
+
+def biased(x):
+    return x * 1.000002
+
+
+def aborts(x):
+    import os
+
+    return os.abort() if x.shape[0] > 2 else x
+
+
+def test_a_users_function_in_another_interpreter(other_python):
+    options = {"target": "mlx", "target_options": {"python": other_python}}
+    (finding,) = opparity.check(row_sum, X, reference=lambda x: x.sum(1), vary=["sizes"], **options).findings
+    assert "not a multiple of 32" in finding.trigger and finding.repro_confirmed
+    (finding,) = opparity.check(stops_gradient, X.round(), reference=lambda x: x.relu() + x, **options).findings
+    assert (finding.check, finding.repro_confirmed) == ("gradient", True), "a fault beside the ties still fails"
+    (finding,) = opparity.check(
+        biased, X.abs(), reference=lambda x: x @ torch.eye(64), shrink=False, **options
+    ).findings
+    assert finding.repro_confirmed, finding.repro.read_text()
+    result = opparity.check(aborts, X, reference=torch.clone, checks=["forward"], shrink=False, **options)
+    assert [(f.status, f.repro_confirmed) for f in result.findings] == [("crash", True)] and "SIGABRT" in str(result)
+
+
+def test_an_interpreter_without_the_framework_is_named():
+    with pytest.raises(opparity.UsageError, match=r"does not load in .*No module named 'oneflow'"):
+        opparity.check_op("abs", target="oneflow", target_options={"python": sys.executable})
+    with pytest.raises(opparity.UsageError, match="no program"):
+        opparity.check_op("abs", target="oneflow", target_options={"python": "/no/such/python"})
+
+
+@pytest.mark.skipif(not ONEFLOW["python"], reason="make test-oneflow installs it")
+@pytest.mark.parametrize("target", ["oneflow", "oneflow:graph"])
+def test_oneflow(target):
+    assert opparity.check_op("F.relu", target=target, target_options=ONEFLOW, cases=12).ok
+    result = opparity.check_op("floor_divide", target=target, target_options=ONEFLOW, dtypes=["int32"], cases=24)
+    assert any(
+        finding.repro_confirmed and "torch" not in finding.repro.read_text().partition("\n")[2]
+        for finding in result.findings
+    )

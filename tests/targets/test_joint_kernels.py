@@ -1,0 +1,22 @@
+"""A batch's C++ kernels are built in one run of the compiler, and give what they give alone."""
+
+import pytest
+import torch
+
+from opparity import _torch_private as private
+from opparity._targets.joint_kernels import built_together
+
+
+@pytest.mark.slow
+def test_kernels_between_products_and_in_the_backward_pass_share_one_build(monkeypatch):
+    def chain(x, w):
+        return ((x.sin() @ w).tanh() @ w).cos()
+
+    builds, build = [], private.build_cpp_kernel
+    monkeypatch.setattr(private, "build_cpp_kernel", lambda *parts: builds.append(parts[1]) or build(*parts))
+    backend = built_together()(private.inductor_backend({}, False))
+    x, w = torch.randn(2, 5, 5, requires_grad=True).unbind()
+    got, expected = torch.compile(chain, backend=backend)(x, w), chain(x, w)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [x, w]) for y in (got, expected)))
+    assert len(builds) == 1 and builds[0].count("#undef kernel") > 3
