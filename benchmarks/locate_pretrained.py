@@ -2,6 +2,7 @@
 
 python benchmarks/locate_pretrained.py clean MODEL TARGET DTYPE   an unharmed model must pass
 python benchmarks/locate_pretrained.py cost TARGET                one fault in MiniLM, against the baselines
+python benchmarks/locate_pretrained.py large MODEL TARGET         an unharmed model, against one export and run
 """
 
 import json
@@ -21,6 +22,8 @@ MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel),
     "resnet": ("microsoft/resnet-50", transformers.AutoModelForImageClassification),
     "gpt2": ("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
+    "whisper": ("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq),
+    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM),
 }
 TEXT = "The compiled model gives other answers than the original, and nobody knows which of its layers is to blame."
 
@@ -30,8 +33,12 @@ def load(name, dtype):
     model = kind.from_pretrained(path).to(dtype).eval()
     if name == "resnet":
         return model, {"pixel_values": torch.randn(1, 3, 224, 224, generator=torch.manual_seed(0)).to(dtype)}
+    if name == "whisper":
+        features = torch.randn(1, 80, 3000, generator=torch.manual_seed(0)).to(dtype) / 2
+        tokens = torch.tensor([[50258, 50259, 50359, 50363]])
+        return model, {"input_features": features, "decoder_input_ids": tokens, "use_cache": False}
     inputs = dict(transformers.AutoTokenizer.from_pretrained(path)(TEXT, return_tensors="pt"))
-    return model, inputs | ({"use_cache": False} if name == "gpt2" else {})
+    return model, inputs | ({"use_cache": False} if name in ("gpt2", "smollm") else {})
 
 
 def cpu_seconds():
@@ -48,6 +55,25 @@ def clean(name, target, dtype):
     start = cpu_seconds()
     print(opparity.locate(model, kwargs=inputs, target=target))
     print(f"{name} {target} {dtype}: {cpu_seconds() - start:.0f} CPU seconds, {peak_megabytes()} MB")
+
+
+def large_arm(work, name, target):
+    model, inputs = load(name, torch.float32)
+    start, status = cpu_seconds(), None
+    if work == "locate":
+        status = opparity.locate(model, kwargs=inputs, target=target).status
+    elif target == "onnxruntime":
+        torch.onnx.export(model, kwargs=inputs, verbose=False)(**inputs)
+    else:
+        torch.export.export(model, (), inputs).module()(**inputs)
+    print(json.dumps([cpu_seconds() - start, peak_megabytes(), status]))
+
+
+def large(name, target):
+    """Each in a process of its own. The memory is the process's peak."""
+    commands = ([sys.executable, __file__, "large_arm", work, name, target] for work in ("plain", "locate"))
+    plain, ours = (json.loads(subprocess.check_output(command).splitlines()[-1]) for command in commands)
+    print(f"{ours[0] / plain[0]:.1f}x the time, {ours[1] / plain[1]:.1f}x the memory: {ours} against {plain}")
 
 
 class Culprit(torch.nn.Module):
@@ -94,4 +120,6 @@ def cost(target):
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    {"clean": clean, "cost": cost, "measure": measure}[sys.argv[1]](*sys.argv[2:])
+    {"large": large, "large_arm": large_arm, "clean": clean, "cost": cost, "measure": measure}[sys.argv[1]](
+        *sys.argv[2:]
+    )

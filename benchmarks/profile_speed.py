@@ -10,7 +10,6 @@ import torch
 
 import opparity
 from opparity._profile import traces
-from opparity._profile.totals import By
 from opparity._profile.views import table
 
 
@@ -51,7 +50,7 @@ def write_traces(small, large):
 
 
 def read(path):
-    return table.render(traces.read(path), By.OP)
+    return table.render(traces.read(path), table.View())
 
 
 def main():

@@ -21,6 +21,7 @@ from opparity._checks.reference import Rejected, run_reference
 from opparity._core.settings import settings_from
 from opparity._pipeline import plan
 from opparity._pipeline.context import Request, RunContext
+from opparity._pipeline.executors import InProcessExecutor
 from opparity._pipeline.sources import Source
 
 SMALL = 256
@@ -35,7 +36,7 @@ def seconds():
 
 def planned(bench, source):
     """The requests of a sweep at the default settings."""
-    made, start = plan.for_op(source, source.entry, bench, None), 0
+    made, start = plan.for_op(source, source.entry, InProcessExecutor(bench), None), 0
     while items := made.batch(start, made.budget):
         yield Request(source, made.checks, items, made.space, f"{source.name}/{start}")
         start += len(items)
