@@ -1,0 +1,76 @@
+# true_divide on jax (cpu, torch 2.13.0+cpu)
+# the gradient of y at [0]: got -inf, expected -6662.61, allowed error 54
+# only when: float16, |x| < 0.00024, |y| < 0.0039
+
+
+import jax
+import jax.numpy as xp
+import jax.scipy.special
+import numpy as np
+
+
+def to_array(values, dtype):
+    return xp.asarray(values, dtype=jax.dtypes.canonicalize_dtype(getattr(xp, dtype)))
+
+
+def to_numpy(array):
+    return (np.array(array, np.float32 if array.dtype == xp.bfloat16 else None), str(array.dtype))
+
+
+def gradients(function, arrays, cotangents):
+    return jax.vjp(function, *arrays)[1](cotangents)
+
+
+def run(work, seed, wide):
+    with jax.enable_x64(wide):
+        return work()
+
+
+def mapped(value, change):
+    if isinstance(value, dict):
+        return {key: mapped(item, change) for key, item in value.items()}
+    if type(value).__module__.endswith('return_types'):
+        value = (value.values, value.indices)
+    if isinstance(value, (tuple, list)):
+        return [mapped(item, change) for item in value]
+    return change(value) if hasattr(value, 'dtype') and hasattr(value, 'shape') else value
+
+
+def outputs_of(function, arrays, taking, wanted):
+    """The function of just the arrays at the positions `taking`, with a list of the `wanted` outputs as its result."""
+
+    def partial(*own):
+        given, outputs = ({position: own[n] for n, position in enumerate(taking)}, [])
+        mapped(function(*[given.get(n, array) for n, array in enumerate(arrays)]), outputs.append)
+        return [outputs[n] for n in wanted]
+    return partial
+
+
+operator = lambda x, y: xp.divide(x, y)
+
+
+def fn(x, y):
+    return operator(x, y)
+
+
+def work():
+    x = to_array(np.array([-6.002187728881836e-05], 'float16'), 'float16')
+    y = to_array(np.array([-6.002187728881836e-05], 'float16'), 'float16')
+    outputs = fn(x, y)
+    result = mapped(outputs, lambda array: to_numpy(array)[0])
+    dtypes = mapped(outputs, lambda array: to_numpy(array)[1])
+    leaves = []
+    mapped(outputs, leaves.append)
+    wanted = [n for n, leaf in enumerate(leaves) if 'float' in str(leaf.dtype)]
+    cotangents = [to_array(np.array([-0.39990234375], 'float16'), 'float16')]
+    partial = outputs_of(fn, [x, y], [1], wanted[: len(cotangents)])
+    found = gradients(partial, [y], cotangents)
+    if [g.shape for g in found] != [y.shape]:
+        raise RuntimeError('a gradient has another shape than its input')
+    gradient_of = dict(zip(['y'], mapped(found, lambda array: to_numpy(array)[0])))
+    got = gradient_of['y'][0].item()
+    expected = -6662.609731876862  # in float64; eager gives -6660
+    assert abs(got - expected) <= 54.1, f"got {got}, expected {expected}"
+
+
+run(work, 1655111883, True)

@@ -1,0 +1,71 @@
+# inverse on oneflow (cpu, torch 2.13.0+cpu)
+# the framework's process died of SIGABRT: Check failed: dim_size > 0 (0 vs. 0)
+# only when: x is empty
+
+
+import numpy as np
+import oneflow as xp
+
+
+def to_array(values, dtype):
+    if not hasattr(xp, dtype):
+        raise NotImplementedError(f'OneFlow has no {dtype}')
+    return xp.tensor(values).to(getattr(xp, dtype))
+
+
+def to_numpy(array):
+    return ((array.float() if array.dtype == xp.bfloat16 else array).numpy().copy(), str(array.dtype).split('.')[-1])
+
+
+def gradients(function, arrays, cotangents):
+    leaves = [array.requires_grad_() for array in arrays]
+    pairs = [(output, cotangents[n]) for n, output in enumerate(function(*leaves)) if output.requires_grad]
+    if pairs:
+        xp.autograd.backward([output for output, _ in pairs], [cotangent for _, cotangent in pairs])
+    return [leaf.grad for leaf in leaves]
+
+
+def run(work, seed, wide):
+    xp.manual_seed(seed)
+    return work()
+
+
+def mapped(value, change):
+    if isinstance(value, dict):
+        return {key: mapped(item, change) for key, item in value.items()}
+    if type(value).__module__.endswith('return_types'):
+        value = (value.values, value.indices)
+    if isinstance(value, (tuple, list)):
+        return [mapped(item, change) for item in value]
+    return change(value) if hasattr(value, 'dtype') and hasattr(value, 'shape') else value
+
+
+def outputs_of(function, arrays, taking, wanted):
+    """The function of just the arrays at the positions `taking`, with a list of the `wanted` outputs as its result."""
+
+    def partial(*own):
+        given, outputs = ({position: own[n] for n, position in enumerate(taking)}, [])
+        mapped(function(*[given.get(n, array) for n, array in enumerate(arrays)]), outputs.append)
+        return [outputs[n] for n in wanted]
+    return partial
+
+
+def fn(x):
+    return xp.inverse(x)
+
+
+def work():
+    x = to_array(np.frombuffer(__import__('base64').b64decode(''), 'float32').reshape((0, 1, 1, 1)).copy(), 'float32')
+    outputs = fn(x)
+    result = mapped(outputs, lambda array: to_numpy(array)[0])
+    dtypes = mapped(outputs, lambda array: to_numpy(array)[1])
+    leaves = []
+    mapped(outputs, leaves.append)
+    wanted = [n for n, leaf in enumerate(leaves) if 'float' in str(leaf.dtype)]
+    cotangents = [to_array(np.frombuffer(__import__('base64').b64decode(''), 'float32').reshape((0, 1, 1, 1)).copy(), 'float32')]
+    partial = outputs_of(fn, [x], [0], wanted[: len(cotangents)])
+    found = gradients(partial, [x], cotangents)
+    gradient_of = dict(zip(['x'], mapped(found, lambda array: to_numpy(array)[0])))
+
+
+run(work, 1360777950, True)

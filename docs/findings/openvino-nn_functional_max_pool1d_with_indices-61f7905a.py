@@ -1,0 +1,51 @@
+# nn.functional.max_pool1d_with_indices on openvino (cpu, torch 2.13.0+cpu)
+# result[0][0, 0, 0]: got -3.40282e+38, expected -inf; it comes from aten::max_pool2d_with_indices
+# only when: float32, x has an infinity
+import torch
+import sys
+sys.modules["openvino_telemetry"] = None  # keeps telemetry off
+import openvino
+
+
+def fn(x):
+    return torch.nn.functional.max_pool1d_with_indices(x, 1)
+
+
+x = torch.tensor([[[float("-inf")]]])
+inputs = (x,)
+
+
+class Model(torch.nn.Module):
+    def forward(self, *tensors):
+        return list(fn(*tensors))
+
+
+def run(*tensors):
+    return list(execute(tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)))
+
+
+model = Model()
+program = torch.export.export(model, tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs))
+converted = openvino.convert_model(program)
+names = program.graph_signature.user_inputs
+used = [names.index(parameter.friendly_name) for parameter in converted.get_parameters()]
+converted.reshape({port: list(inputs[index].shape) for port, index in enumerate(used)})
+compiled = openvino.Core().compile_model(converted, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'})
+
+
+def execute(tensors):
+    # NumPy has no bfloat16, so OpenVINO labels those arrays as float16.
+    request = compiled.create_infer_request()
+    for port, t in zip(compiled.inputs, [tensors[index] for index in used]):
+        request.set_tensor(port, openvino.Tensor(port.element_type, list(t.shape)))
+        request.get_tensor(port).data[...] = (t.view(torch.float16) if t.dtype == torch.bfloat16 else t).numpy()
+    request.infer()
+    for out in request.output_tensors:
+        t = torch.tensor(out.data)
+        yield t.view(torch.bfloat16) if out.element_type == openvino.Type.bf16 else t
+
+
+result = run(x)
+got = result[0][0, 0, 0].item()
+expected = float("-inf")  # eager gives -inf
+assert got == expected, f"got {got}, expected {expected}"
