@@ -182,6 +182,9 @@ add(
     [[[NAN, 1.0], [2, 1]]],
     lambda x: -(-x).sort(descending=True).values,
     lambda x: x + 0,
+    at((0, 0), 7, lambda x: x.sort().values),
+    lambda x: x.sort().values.nan_to_num(7),
+    lambda x: x.sort().values.nan_to_num(INF),
 )
 add(
     "sorted_nan_before_an_infinity",
@@ -204,6 +207,20 @@ add(
     [[[INF, 1.0], [2, 1]]],
     plain_softmax,
     at(1, 2, plain_softmax),
+)
+
+
+def piecewise_hardswish(at_the_end):
+    return lambda x: F.hardswish(x).masked_fill(x == -INF, at_the_end)
+
+
+add(
+    "hardswish_at_minus_infinity",
+    "infinite-operand",
+    F.hardswish,
+    [[-INF, 1.0, 2, -1]],
+    piecewise_hardswish(0),
+    *map(piecewise_hardswish, (5, -0.1, INF, -INF)),
 )
 FILTER = randn(2, 2, 3, seed=1)
 
@@ -400,6 +417,14 @@ add(
     [[0, 2], [-1, 3]],
     lambda x, y: x.pow(y) + 5 * (x == 0),
     lambda x, y: x.pow(y) + 5,
+)
+add(
+    "multiple_past_the_limit",
+    "integer-overflow",
+    torch.lcm,
+    [[2**62 + 1, 4, 9], [3, 6, 6]],
+    lambda x, y: (x * y) // x.gcd(y),
+    lambda x, y: x * y,
 )
 
 

@@ -23,7 +23,7 @@ def test_a_right_subject_is_spared_by_its_rule_alone(name, monkeypatch):
     assert result.status in (("pass", "inconclusive") if rule.open else ("inconclusive",)), result
     shown = [each.message for each in result.differences] if rule.open and twins.right else result.notes
     assert any(rule.text in line for line in shown), result
-    monkeypatch.delitem(RULES, twins.rule)
+    monkeypatch.setitem(RULES, twins.rule, None)
     without = twins.run(twins.right)
     assert without.status in ("fail", "inconclusive") and rule.text not in str(without)
 

@@ -20,6 +20,20 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return torch.where(x * beta > threshold, x, (1 + (x * beta).exp()).log() / beta)
 
 
+def hardswish(x: Tensor) -> Tensor:
+    return torch.where(x <= -3, 0, torch.where(x >= 3, x, x * (x + 3) / 6))
+
+
+def polygamma(n: int, x: Tensor) -> Tensor:
+    """PyTorch's series for `n=1` is good to nine digits. Hurwitz's zeta function gives the same to all of them."""
+    own = torch.polygamma(n, x)
+    if n != 1:
+        return own
+    tail = torch.special.zeta(2, torch.where(x > 0, x, 1 - x))
+    value = torch.where(x > 0, tail, (math.pi / (math.pi * (x - x.round())).sin()).square() - tail)
+    return value.where(value.isfinite() & own.isfinite(), own)
+
+
 def mish(x: Tensor) -> Tensor:
     return x * softplus(x, 1, math.inf).tanh()
 

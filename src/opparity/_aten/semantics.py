@@ -42,7 +42,8 @@ def _of_operator(op: Any) -> Semantics:
     known = table.lookup(name := full.removesuffix("_").removeprefix("_foreach_"))
     if namespace != "aten" or full.startswith("_foreach_"):
         # These reuse the manual's names with other arguments.
-        known = replace(known, formula=None, only_formula=False, terms=None, undefined=(), widen=Semantics().widen)
+        known = replace(known, formula=None, only_formula=False, accurate=None, terms=None, undefined=())
+        known = replace(known, widen=Semantics().widen)
     if namespace not in ("aten", "prims"):
         return replace(known, exact=False, pointwise=False, allocates=False, along_axes=True)
     # In-place and out= overloads often lack the tag that their functional form has.

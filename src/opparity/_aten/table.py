@@ -65,6 +65,8 @@ class Semantics:
     """The manual's, for the first result, where that rounds worse than eager's kernel."""
     only_formula: bool = False
     """Has no float64 kernel, so its formula stands in for it."""
+    accurate: Callable[..., torch.Tensor] | None = None
+    """Stands in for a float64 kernel that has fewer right digits than float64 holds."""
 
     # How far its results can be trusted.
     normalises: bool = False
@@ -175,7 +177,10 @@ TABLE = (
     _row(
         "add r?sub mul div true_divide floor_divide reciprocal sqrt addcmul addcdiv lerp .*_backward", arithmetic=True
     ),
-    _row("floor_divide ldexp", pointwise=True),
+    # PyTorch does not tag these as pointwise.
+    _row("floor_divide ldexp polar hardswish log_sigmoid_forward _prelu_kernel", pointwise=True),
+    _row("(hardswish|hardsigmoid|elu|leaky_relu|mish|softplus)_backward", pointwise=True),
+    _row("lcm", ("integer-overflow", undefined.overflowing_multiple)),
     _row("div floor_divide", ("floored-quotient", undefined.floored_quotient)),
     _row("pow", ("zero-to-negative-power", undefined.zero_to_negative_power)),
     _row("sign sgn heaviside hardshrink softshrink threshold signbit", ("nan-operand", undefined.at_first_nan)),
@@ -190,10 +195,11 @@ TABLE = (
         recurrence=True,
     ),
     _row(".*gamma.*", poles=True),
-    _row("polygamma", widen=_short_series),
+    _row("polygamma", widen=_short_series, accurate=formulas.polygamma),
     _row("elu", _AT_INFINITY, formula=formulas.elu),
     _row("celu", _AT_INFINITY, formula=formulas.celu),
     _row("softplus", _AT_INFINITY, formula=formulas.softplus),
+    _row("hardswish", _AT_INFINITY, formula=formulas.hardswish),
     _row("mish", _AT_INFINITY, formula=formulas.mish),
     _row("log_sigmoid_forward", formula=lambda x: (1 / (1 + (-x).exp())).log()),
     _row("lerp", _AT_INFINITY, formula=lambda start, end, weight: start + weight * (end - start)),

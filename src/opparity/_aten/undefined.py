@@ -141,12 +141,27 @@ def at_non_finite(call: Call) -> Iterator[Choice]:
 
 
 def sorted_nan(call: Call) -> Iterator[Choice]:
-    """A composite that sorts, such as nanquantile, may have a rule for NaN of its own."""
+    """A row that holds a NaN may come out in any order, but it holds only values from its own range.
+
+    A composite that sorts, such as nanquantile, may have a rule for NaN of its own.
+    """
     if call.returned and (masks := call.reached(torch.isnan)):
+        axis, values = call.arguments["dim"], call.results[0]
+
+        def by_row(reduced: Tensor) -> Tensor:
+            return reduced if reduced.dim() == values.dim() else reduced.reshape(values.shape)
+
         # No finite stand-in for a NaN moves an infinity from the end of its row.
-        rows, values = call.first.isnan().any(call.arguments["dim"], keepdim=True), call.results[0]
-        ends = values.isinf() & (rows if rows.dim() == values.dim() else rows.reshape(values.shape))
-        yield from call.anything([None if mask is None else mask | ends for mask in masks])
+        ends = values.isinf() & by_row(call.first.isnan().any(axis, keepdim=True))
+        masks = [None if mask is None else mask | ends for mask in masks]
+        extremes = [
+            sign * (sign * call.first).nan_to_num(-math.inf, infinity, -math.inf).amax(axis, keepdim=True)
+            for sign in (1, -1)
+            for infinity in (math.inf, -math.inf)
+        ]
+        present = [by_row(end.where((call.first == end).any(axis, keepdim=True), math.nan)) for end in extremes]
+        yield from call.one_of(masks, NAN, *(lambda _, end=end: end for end in present))
+        yield from call.anything([None, *masks[1:]])
 
 
 def nan_in_count(call: Call) -> Iterator[Choice]:
@@ -186,6 +201,12 @@ def zero_to_negative_power(call: Call) -> Iterator[Choice]:
     base, exponent = (torch.as_tensor(call.arguments[name]) for name in ("self", "exponent"))
     if not (inexact(base.dtype) or inexact(exponent.dtype)):
         yield from call.anything([(base == 0) & (exponent < 0)])
+
+
+def overflowing_multiple(call: Call) -> Iterator[Choice]:
+    x, y = (call.arguments[name].double() for name in ("self", "other"))
+    common = torch.gcd(call.arguments["self"], call.arguments["other"]).double().abs().clamp(min=1)
+    return call.anything([(x / common * y).abs() > torch.iinfo(call.dtype).max])
 
 
 def clamped_probability(call: Call) -> Iterator[Choice]:

@@ -21,6 +21,8 @@ FEWEST = 8
 _STEPS = 16
 _NAN, _INF, _MINUS_INF, ANY_NON_FINITE = 1, 2, 4, 7
 _OWN_ROUNDING = 1.05
+_LEAST_REACH = torch.finfo(torch.float64).tiny
+"""A reach of zero excuses nothing, and a run may give 0 in place of a NaN."""
 
 
 class Excuse(NamedTuple):
@@ -29,7 +31,10 @@ class Excuse(NamedTuple):
     rule: str
     below: torch.Tensor
     above: torch.Tensor
-    """The further error that a finite element may have on either side. Infinity is no opinion."""
+    """The further error that a finite element may have on either side. Infinity is no opinion.
+
+    Where the exact value is not finite, they are measured from zero.
+    """
     non_finite: torch.Tensor
     """Bits for the values NaN, infinity and minus infinity."""
     keeps_total: bool = False
@@ -48,14 +53,15 @@ class Excuse(NamedTuple):
     def up_to(cls, rule: str, exact: torch.Tensor, runs: Iterable[torch.Tensor]) -> "Excuse":
         """From the exact value to those of other legal runs, and the non-finite values that they give."""
         below, above, bits = cls.within(rule, torch.zeros(exact.shape, dtype=torch.float64))[1:4]
+        origin = _origin(exact)
         for run in runs:
             moved = differs(run, exact)
             finite = moved & run.isfinite()
-            size = (run - exact).abs().nan_to_num(torch.inf, torch.inf) if inexact(exact.dtype) else moved * torch.inf
+            size = (run - origin).abs().clamp(min=_LEAST_REACH) if inexact(exact.dtype) else moved * torch.inf
             size = (size * _OWN_ROUNDING).where(finite, 0)
             real = exact.is_floating_point()
-            below = torch.maximum(below, size.masked_fill(run > exact, 0) if real else size)
-            above = torch.maximum(above, size.masked_fill(run < exact, 0) if real else size)
+            below = torch.maximum(below, size.masked_fill(run > origin, 0) if real else size)
+            above = torch.maximum(above, size.masked_fill(run < origin, 0) if real else size)
             bits = bits | bits_of(run) * moved
         return cls(rule, below, above, bits)
 
@@ -67,12 +73,16 @@ class Excuse(NamedTuple):
         """The elements of `values` that it accounts for, given the error that rounding explains."""
         if not inexact(exact.dtype):
             return self.above > 0
-        error = values - exact
+        error = values - _origin(exact)
         reach = self.above if exact.is_complex() else torch.where(error < 0, self.below, self.above)
         close = (reach > 0) & (reach.isinf() | (error.abs() <= allowed + reach))
         if self.keeps_total and error[self.touched].sum().abs() > allowed[self.touched].sum():
             return torch.zeros_like(close)
         return torch.where(values.isfinite(), close, bits_of(values) & self.non_finite > 0)
+
+
+def _origin(exact: torch.Tensor) -> torch.Tensor:
+    return exact.where(exact.isfinite(), 0) if inexact(exact.dtype) else exact
 
 
 def bits_of(values: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,7 @@ RULES = {
     "early-overflow": _open("the operator may overflow a little before its result does"),
     "floored-quotient": _open("PyTorch does not define the floor of a quotient that is out of range"),
     "zero-to-negative-power": _open("PyTorch does not define a negative power of the integer 0"),
+    "integer-overflow": _open("PyTorch does not define a least common multiple that its dtype cannot hold"),
     "clamped-probability": _open("PyTorch does not define a cross entropy's gradient at a probability of 0 or 1"),
     "causal-scale": _open("PyTorch's fused attention scales its causal mask, so a scale of 0 or less gives NaN"),
     "fractional-window": _open("in half precision, rounding decides where a fractional window starts"),

@@ -30,6 +30,8 @@ def invoke(node: Node, arguments: Arguments, function: Callable[..., Any] | None
     positional = [arguments[name] for name in names[: node.positional]]
     if node.semantics.only_formula and node.semantics.formula and positional[0].dtype == torch.float64:
         return [node.semantics.formula(*positional, **keywords)]
+    if function is None and node.semantics.accurate and not node.written:
+        function = node.semantics.accurate if leaves(positional, torch.Tensor)[0].dtype == torch.float64 else None
     returned = (function or node.op)(*positional, **keywords)
     results = result_tensors([arguments[name] for name in node.written], returned)
     return results[: len(node.results)]

@@ -108,6 +108,8 @@ class Replay:
             drawn = iter(node.drawn)
             return self._round_results(node, [ref and next(drawn).to(wide(ref.dtype)) for ref in node.results])
         arguments = self._operands(node, arguments)
+        if style.stepwise and meaning.name == "div" and not meaning.exact:
+            arguments = arguments | {"other": self._divisor(node, arguments["other"])}
         if style.scalars:
             arguments = scalars.moved(arguments, style.scalars, self._signs)
         if style.inside and (half := self._scores.dtype(node)):
@@ -180,6 +182,14 @@ class Replay:
         if node.written == ("self",) and not inexact(getattr(arguments["self"], "dtype", dtype)):
             return arguments
         return arguments | substitute(operands, (torch.Tensor, float), convert)
+
+    def _divisor(self, node: Node, divisor: Any) -> Any:
+        """A compiler divides by an exact constant by multiplying with its reciprocal, which is rounded."""
+        exact = isinstance(divisor, int | float) and divisor == node.arguments["other"]
+        if not (exact and divisor and math.isfinite(divisor) and math.isfinite(1 / divisor)):
+            return divisor
+        reciprocal = torch.tensor(1 / divisor, dtype=torch.float64)
+        return 1 / self._round(reciprocal, self._rounding(node, self._working(node))).item()
 
     def _working(self, node: Node) -> torch.dtype:
         """The coarsest floating dtype among the results."""
