@@ -89,7 +89,7 @@ def onnxruntime(options):
 
 def eager(options):
     rates = arm("eager", *OPERATORS)
-    for name, target in (("small", "1x"), ("default", "")):
+    for name, target in (("small", "1.5x"), ("default", "")):
         detail = f"{rates[name]:.0f} against OpInfo's {rates['opinfo']:.0f}"
         show(f"eager: {name} cases a second", rates[name] / rates["opinfo"], target, detail)
 

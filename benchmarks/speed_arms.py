@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import json
 import logging
+import math
 import os
 import sys
 import time
@@ -138,26 +140,40 @@ def _counted(name, function):
 
 
 def eager(*names):
-    """Cases a second in float32, generation included, with each operator standing in for a user's kernel."""
-    bench = RunContext(settings_from({}, checks=["forward"], dtypes=["float32"]))
-    wrapped = [subject.for_op(op, functools.partial(op.function)) for op in map(lookup.find, names)]
-    # Both sides import Dynamo on first use, which is start-up and belongs to neither.
+    """Cases a second in float32, generation included, with each operator standing in for a user's kernel.
+
+    The arms take turns, operator by operator, so that a change in the machine's load falls on all.
+    """
+    # Both sides import Dynamo on first use, which is start-up and belongs to neither. A worker freezes it too.
     private.op_infos()
-    judged(bench, planned(bench, Source(_WARM_UP)))
-    requests = [request for live in wrapped for request in planned(bench, Source(live=live))]
-    began = seconds()
-    cases = [bench.cases(request) for request in requests]
-    generating = (seconds() - began) / sum(map(len, cases))
-    rates = {}
-    for name, most in (("small", SMALL), ("default", float("inf"))):
-        chosen = [tuple(c for c in own if sum(t.numel for t in c.tensors.values()) <= most) for own in cases]
+    _swept(_WARM_UP, SMALL)
+    gc.freeze()
+    arms = {"small": lambda name: _swept(name, SMALL), "default": lambda name: _swept(name, math.inf)}
+    costs = {arm: [] for arm in (*arms, "opinfo")}
+    for name in names:
+        for arm, run in (arms | {"opinfo": _sampled}).items():
+            costs[arm].append(run(name))
+    gc.unfreeze()
+    return {arm: sum(count for count, _ in each) / sum(spent for _, spent in each) for arm, each in costs.items()}
+
+
+def _swept(name, most):
+    """How many cases of at most so many elements were judged, and their seconds."""
+    bench, op = RunContext(settings_from({}, checks=["forward"], dtypes=["float32"])), lookup.find(name)
+    count = spent = 0
+    for request in planned(bench, Source(live=subject.for_op(op, functools.partial(op.function)))):
         began = seconds()
-        count = len(judged(bench, (dataclasses.replace(r, items=own) for r, own in zip(requests, chosen, strict=True))))
-        rates[name] = count / (seconds() - began + generating * sum(map(len, chosen)))
-    return rates | {"opinfo": _opinfo_rate({*names, "softmax"})}
+        cases = bench.cases(request)
+        generating = (seconds() - began) / len(cases)
+        chosen = tuple(case for case in cases if sum(t.numel for t in case.tensors.values()) <= most)
+        began = seconds()
+        count += len(judged(bench, [dataclasses.replace(request, items=chosen)]))
+        spent += seconds() - began + generating * len(chosen)
+    return count, spent
 
 
-def _opinfo_rate(names):
+def _sampled(name):
+    names = {name, "softmax"} if name.endswith(".softmax") else {name}
     infos = [info for info in private.op_infos() if info.name in names and not info.variant_test_name]
     began, count = seconds(), 0
     for info in infos * 20:
@@ -165,7 +181,7 @@ def _opinfo_rate(names):
             results = [info(sample.input, *sample.args, **sample.kwargs) for _ in range(2)]
             torch.testing.assert_close(*results, equal_nan=True)
             count += 1
-    return count / (seconds() - began)
+    return count, seconds() - began
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ LARGE = 2**20
 COSTLY = 2**21
 """A user's call with more gets one variant of each kind, and few repetitions."""
 _HEAVY = 2**23
+_DERIVED = ("arguments", "tensors", "signature")
+"""The cached properties of a case."""
 
 Form = Literal["function", "method", "inplace", "out"]
 Producer = Literal["neg", "clone"]
@@ -253,7 +255,7 @@ class Case:
     @cached_property
     def signature(self) -> str:
         """Everything but the values. Cases with one signature can share a compiled graph."""
-        own = repr(replace(self, seed=0, backward=self.backward and Backward(mode=self.backward.mode)))
+        own = repr(changed(self, seed=0, backward=self.backward and Backward(mode=self.backward.mode)))
         if self.transform or self.history:
             return f"{own} {self.transform} {[earlier.signature for earlier in self.history]} {self.after_a_write}"
         return own
@@ -289,8 +291,10 @@ class Case:
 
 def changed(original: Data, **changes: Any) -> Data:
     """`dataclasses.replace` without its checks, which take a tenth of the time of a small case."""
-    copy, old = object.__new__(type(original)), vars(original)
-    vars(copy).update({name: old[name] for name in original.__dataclass_fields__}, **changes)
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    for name in _DERIVED:
+        vars(copy).pop(name, None)
     return copy
 
 

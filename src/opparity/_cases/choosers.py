@@ -75,8 +75,9 @@ class Chooser:
 
     def _most_overdue(self, key: str, weights: Sequence[float], rng: random.Random, coverage: Coverage) -> int:
         def overdue(index: int) -> float:
-            seen = coverage[key, index].get
-            need = sum(1 / (seen(other, 0) + 0.4) for other in (*self._balanced, (key, index)))
+            seen, need = coverage[key, index].get, 0.0
+            for other in (*self._balanced, (key, index)):
+                need += 1 / (seen(other, 0) + 0.4)
             return weights[index] * need * (0.7 + 0.6 * rng.random())
 
         return max(range(len(weights)), key=overdue)

@@ -228,13 +228,13 @@ class Generator:
         case = Case(self._name, made.args, made.kwargs, made.state, made.construction, made.program)
         case = changed(case, guarded=True) if space.guarded else case
         if space.invalid == 1 or (space.invalid and chooser.pick("invalid", (1 - space.invalid, space.invalid))):
-            return replace(case, invalid="", choices=tuple(chooser.made.items()))
+            return changed(case, invalid="", choices=tuple(chooser.made.items()))
         case = self._with_layouts(self._with_form(self._with_gradient(case, chooser), chooser), chooser)
         if space.producers and _can_be_produced(case) and chooser.pick("producer", (4, 1)):
-            case = replace(case, producer="neg")
+            case = changed(case, producer="neg")
         if self._place:
             case = self._place(chooser, case)
-        return replace(case, choices=tuple(chooser.made.items()))
+        return changed(case, choices=tuple(chooser.made.items()))
 
     def _with_gradient(self, case: Case, chooser: Chooser) -> Case:
         space = self._space
@@ -245,16 +245,16 @@ class Generator:
         if len(names) > 1 and chooser.pick("subset", (1, 1)):
             names = [name for name in names if not chooser.pick(f"frozen:{name}", (1, 1))] or names[-1:]
         for name in names:
-            case = case.with_tensor(name, replace(case.tensors[name], requires_grad=True))
+            case = case.with_tensor(name, changed(case.tensors[name], requires_grad=True))
         cotangents = ("contiguous", "transposed", "splat", "stepped", "channels_last", "expanded", "offset")
         cotangent = cotangents[chooser.pick("cotangent", (5, 3, 1, 1, 1, 1, 1))]
         mode = space.modes[chooser.pick("mode", [{"plain": 10, "second": 2}.get(mode, 0.7) for mode in space.modes])]
-        return replace(case, backward=Backward(cotangent, mode))
+        return changed(case, backward=Backward(cotangent, mode))
 
     def _with_form(self, case: Case, chooser: Chooser) -> Case:
         forms = [form for form in self._space.forms if form != "out" or case.backward is None]
         weights = [{"function": 7, "out": 2.5}.get(form, 1) for form in forms]
-        return replace(case, form=forms[chooser.pick("form", weights)])
+        return changed(case, form=forms[chooser.pick("form", weights)])
 
     def _with_layouts(self, case: Case, chooser: Chooser) -> Case:
         space = self._space
@@ -269,7 +269,7 @@ class Generator:
         # Tracers decline a strided `out`, and a declined call costs its batch a split.
         if case.form == "out" and not space.producers:
             options = [name for name in layouts.NAMES if name not in layouts.OVERLAPPING]
-            case = replace(case, out_layout=options[chooser.pick("layout:out", [1] * len(options))])
+            case = changed(case, out_layout=options[chooser.pick("layout:out", [1] * len(options))])
         return case
 
     def _revalue(self, case: Case, key: Key, ordinary: bool = False) -> Case:

@@ -1,5 +1,6 @@
 """Value recipes: the kinds of numbers on which kernels go wrong."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Range(NamedTuple):
     max: float
 
 
+@functools.cache
 def range_of(dtype: torch.dtype) -> Range:
     """float64 keeps to the range of float32: there is no wider oracle to say what lies beyond its own."""
     info, single = torch.finfo(dtype), torch.finfo(torch.float32)
@@ -60,7 +62,7 @@ class Dice:
         return int(self.number() * count)
 
     def among(self, *options: float, dtype: torch.dtype = torch.float64) -> torch.Tensor:
-        return torch.tensor(options, dtype=dtype)[self.integers(0, len(options) - 1)]
+        return _options(repr(options), options, dtype).take(self.integers(0, len(options) - 1))
 
     def magnitudes(self, low: float, high: float) -> torch.Tensor:
         """Both signs, log-uniform. Half the time all share one order of magnitude, so that none hides the rest."""
@@ -75,6 +77,13 @@ class Dice:
         count = mask.numel()
         mask.view(-1)[(0, count - 1, self.one(count), self.one(count))[self.one(4)]] = True
         return torch.where(mask, special, values)
+
+
+@functools.lru_cache(256)
+def _options(spelled: str, options: tuple[float, ...], dtype: torch.dtype) -> torch.Tensor:
+    """`spelled` tells 0.0 from -0.0 in the cache."""
+    with torch.inference_mode(False):
+        return torch.tensor(options, dtype=dtype, device="cpu")
 
 
 def _masked(dice: Dice, _: Range) -> torch.Tensor:

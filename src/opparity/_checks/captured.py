@@ -31,6 +31,9 @@ class Captured:
         buffers = (t for t in found.values() if not (t.requires_grad or t.is_meta or type(t) is torch.nn.Parameter))
         self._originals = [(tensor, tensor.clone()) for tensor in buffers]
 
+    def __bool__(self) -> bool:
+        return bool(self._originals)
+
     def holds(self, tensor: torch.Tensor) -> bool:
         return any(tensor.untyped_storage() is buffer.untyped_storage() for buffer, _ in self._originals)
 

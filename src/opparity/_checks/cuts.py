@@ -13,7 +13,7 @@ import torch
 
 from opparity._aten.precision import inexact, rms, unit
 from opparity._cases.case import Tensor
-from opparity._cases.observation import Slot, as_tensor
+from opparity._cases.observation import Observation, Slot, as_tensor
 from opparity._cases.values import peek, with_values
 from opparity._checks.reference import LiveReference
 from opparity._checks.subject import Subject
@@ -24,12 +24,17 @@ Ties = tuple[tuple[Key, int], ...]
 """The axes of the inputs that are cut along with one axis of the value."""
 Indices = Mapping[int, torch.Tensor]
 """For some axes of the value, the indices that are kept. In a pointwise cut, axis 0 holds flattened positions."""
-_MOST_TRIES, _SHORT_ROW = 16, 256
+Probes = dict[Hashable, Observation]
+"""What the calls that were tried for one trial gave. The gradients of several inputs often need the same."""
+_MOST_TRIES, _SHORT_ROW, _COMPARED = 16, 256, 2**16
 
 
 class Cut:
-    def __init__(self, subject: Subject, reference: LiveReference, slot: Slot, eager: torch.Tensor) -> None:
+    def __init__(
+        self, subject: Subject, reference: LiveReference, slot: Slot, eager: torch.Tensor, probes: Probes
+    ) -> None:
         self._subject, self._reference, self._slot, self._eager = subject, reference, slot, eager
+        self._probes = probes
         self._specs: dict[Key, Tensor] = {**reference.case.arguments, **reference.cotangents.specs}  # type: ignore[dict-item]
         self._values: dict[Key, torch.Tensor] = dict(reference.cotangents.values)  # type: ignore[arg-type]
         self._values |= {name: peek(spec) for name, spec in reference.case.arguments.items()}
@@ -108,15 +113,18 @@ class Cut:
 
     def _holds(self, indices: Indices, untied: bool = True) -> bool:
         """Roughly. Each window that is judged is held to its envelope as well."""
-        try:
-            part = as_tensor(self.reference(indices, untied).eager.seen.get(self._slot))
-        except Exception:
-            return False
+        if (key := (self.key(indices), untied)) not in self._probes:
+            try:
+                seen = self.reference(indices, untied).eager.seen
+            except Exception:
+                seen = {}
+            self._probes[key] = {slot: value for slot, value in seen.items() if slot.kind != "input"}
+        part = as_tensor(self._probes[key].get(self._slot))
         expected = self.of(self._eager, indices)
         if part is None or part.shape != expected.shape:
             return False
         share = unit(part.dtype) ** 0.5 if inexact(part.dtype) else 0
-        part, expected = part.double(), expected.double()
+        part, expected = (_thinned(side).double() for side in (part, expected))
         return torch.allclose(part, expected, share, share * rms(expected).sum().item(), equal_nan=True)
 
 
@@ -127,6 +135,10 @@ def _probe(length: int, count: int) -> torch.Tensor:
         .long()
         .unique()
     )
+
+
+def _thinned(values: torch.Tensor) -> torch.Tensor:
+    return values.reshape(-1)[:: values.numel() // _COMPARED | 1]
 
 
 def _selected(values: torch.Tensor, indices: Indices) -> torch.Tensor:

@@ -52,7 +52,9 @@ class Graph:
         self, target: Target, origins: Sequence[Member], cases: Sequence[Case]
     ) -> Callable[..., Sequence[Any]]:
         if is_eager(target):
-            return lambda *tensors: [self._first[0].call.forward(*tensors)]
+            # Not through `self`, since a cycle would keep the tensors until the next collection.
+            forward = self._first[0].call.forward
+            return lambda *tensors: [forward(*tensors)]
         # Exporters run the example, which may change it.
         examples = [
             replace(run, inputs=material.fresh(run.device, run.case.arguments)).arguments

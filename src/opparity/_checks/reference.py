@@ -22,6 +22,7 @@ from opparity._checks.subject import Function, Subject, module_of
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]
 _AS_REFERENCE = CallForm(looped=True)
+_CALLS_KEPT = 8
 
 
 class Rejected(Exception):
@@ -54,10 +55,30 @@ def stage(
             if id(tensor) not in changed:
                 changed[id(tensor)] = change(name, tensor).requires_grad_(tensor.requires_grad)
             inputs.tensors[name] = changed[id(tensor)]
+    names = {} if function is subject.function else subject.reference_names
+    pure = function is subject.reference and subject.torch_reference
+    if subject.op is None or case.construction or convention.convert or module_of(function):
+        call = _call(subject, function, case, inputs.tensors, convention, form)
+    elif (known := subject.calls.get(key := (id(function), subject.op.defined_part, case.signature, form))) is None:
+        if len(subject.calls) >= _CALLS_KEPT:
+            subject.calls.clear()
+        call = subject.calls[key] = _call(subject, function, case, inputs.tensors, convention, form)
+    else:
+        call = known
+    return Run(case, inputs, call, convention.device, subject=subject, names=names, pure=pure)
+
+
+def _call(
+    subject: Subject,
+    function: Function,
+    case: Case,
+    tensors: dict[str, torch.Tensor],
+    convention: CallConvention,
+    form: CallForm,
+) -> Call:
     is_subject = function is subject.function
-    names = {} if is_subject else subject.reference_names
     with subject.ambient() if case.construction else contextlib.nullcontext():
-        function = with_state(function, case, inputs.tensors, names)
+        function = with_state(function, case, tensors, {} if is_subject else subject.reference_names)
     picks = subject.binding and not is_subject and list(subject.binding.results.values())
     call = Call(
         _converting(_picking(function, picks) if picks else function, convention.convert),
@@ -67,7 +88,7 @@ def stage(
         form,
     )
     call.owner = module_of(function)
-    return Run(case, inputs, call, convention.device, subject=subject, names=names)
+    return call
 
 
 class LiveReference:
@@ -118,8 +139,9 @@ class LiveReference:
 
     def _execute(self, run: Run, seed: int, settle: Cotangents | None = None, copies: bool = False) -> Run:
         subject = self._subject
-        bypassed = subject.compilation.bypassed(subject.reference is subject.function)
-        with contextlib.nullcontext() if subject.torch_reference else bypassed:
+        if run.pure:
+            return execute_alone(run, seed, settle, copies)
+        with subject.compilation.bypassed(subject.reference is subject.function):
             return execute_alone(run, seed, settle, copies)
 
     def under_vmap(self) -> Run:
@@ -158,12 +180,18 @@ def _let_go_of_weights(run: Run, material: InputBuffers) -> None:
 def run_reference(subject: Subject, case: Case, device: str) -> LiveReference:
     """The first form of the case that the reference accepts, called in the first way that works."""
     errors: list[BaseException] = []
-    for convention in _ways(subject, case, device):
+    for number, convention in enumerate(_ways(subject, case, device)):
+        # Each further way copies the inputs to float64, which is too dear to try on a large call that is just invalid.
+        if case.large and errors and subject.ways_that_worked and number not in subject.ways_that_worked:
+            continue
         for form in _forms(subject, case, convention, errors):
             try:
-                return LiveReference(subject, form, convention)
+                reference = LiveReference(subject, form, convention)
             except Exception as error:
                 errors.append((error.__cause__ or error) if isinstance(error, BackwardError) else error)
+            else:
+                subject.ways_that_worked.add(number)
+                return reference
     raise Rejected from errors[0]
 
 

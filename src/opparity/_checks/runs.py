@@ -1,6 +1,7 @@
 """Running a call forward and backward, and collecting what it leaves behind."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,8 @@ from opparity._cases.layouts import overlaps
 from opparity._cases.observation import Observation, Slot, outputs_of
 from opparity._checks.calls import Call
 from opparity._checks.subject import Subject, state_of
+
+_NOTHING = contextlib.nullcontext()
 
 
 class BackwardError(Exception):
@@ -65,8 +68,7 @@ class Run:
     seen: Observation = field(default_factory=dict)
     """A gradient is None when none reached its tensor."""
     rng_after: torch.Tensor | None = None
-    drew: bool = False
-    """Whether the forward pass moved the CPU's generator."""
+    rng_before: torch.Tensor | None = None
     subject: Subject | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     """The case's name for a tensor of the module, where that is another."""
@@ -75,6 +77,14 @@ class Run:
     result: Any = None
     returned: Observation = field(default_factory=dict)
     """The values themselves, of which `seen` may hold copies."""
+    pure: bool = False
+    """It calls PyTorch's own operator, which sets no switch and draws from no other library's generator."""
+
+    @functools.cached_property
+    def drew(self) -> bool:
+        """Whether the forward pass moved the CPU's generator."""
+        before, after = self.rng_before, self.rng_after
+        return before is not None and after is not None and before.numpy().tobytes() != after.numpy().tobytes()
 
     @property
     def arguments(self) -> list[Any]:
@@ -106,7 +116,9 @@ class Run:
         return replace(self, seen=seen)
 
     def ambient(self) -> contextlib.AbstractContextManager[None]:
-        return self.subject.ambient() if self.subject else contextlib.nullcontext()
+        if self.subject is None or (self.pure and not self.subject.flags):
+            return _NOTHING
+        return self.subject.ambient()
 
 
 def renewed(first: Run, case: Case, material: InputBuffers) -> Run:
@@ -122,7 +134,7 @@ def renewed(first: Run, case: Case, material: InputBuffers) -> Run:
     inputs = replace(
         inputs, tensors={name: (kept if name in kept else inputs.tensors)[name] for name in material.specs}
     )
-    return Run(case, inputs, first.call, first.device, subject=first.subject, names=first.names)
+    return Run(case, inputs, first.call, first.device, subject=first.subject, names=first.names, pure=first.pure)
 
 
 @contextlib.contextmanager
@@ -156,18 +168,17 @@ def execute(
     Values in memory that is then restored are copied first. With `copies` all are, since a later call may reuse any.
     """
     first = runs[0]
-    seed_everything(seed, first.device)
-    untouched = torch.default_generator.get_state()
+    (_seed_torch if first.pure else seed_everything)(seed, first.device)
+    first.rng_before = torch.default_generator.get_state()
     tensors = [tensor for run in runs for tensor in run.arguments]
     # A factory has no tensor to take its device from.
-    on_device = contextlib.nullcontext() if tensors or first.device == "cpu" else torch.device(first.device)
-    unwound = private.transforms_unwound() if first.case.transform else contextlib.nullcontext()
+    on_device = _NOTHING if tensors or first.device == "cpu" else torch.device(first.device)
+    unwound = private.transforms_unwound() if first.case.transform else _NOTHING
     try:
         with on_device, first.ambient(), unwound:
             results = forward(*tensors)
             _wait_for(first.device)
         first.rng_after = torch.default_generator.get_state()
-        first.drew = not torch.equal(first.rng_after.view(torch.int64), untouched.view(torch.int64))
         for run, result in zip(runs, results, strict=True):
             run.result, run.seen = result, outputs_of(result)
             run.look_up(run.cotangents)
@@ -179,7 +190,8 @@ def execute(
                 raise BackwardError from error
         for run in runs:
             run.returned = dict(run.seen)
-            _copy_values(run, copies and not run.case.huge)
+            if copies or (run.subject and run.subject.captured):
+                _copy_values(run, copies and not run.case.huge)
             owned = state_of(run.call.owner) if run.call.owner is not None else {}
             state = {f"self.{run.names.get(name, name)}": tensor for name, tensor in owned.items()}
             run.seen |= {Slot("input", name): state.get(name, tensor) for name, tensor in run.inputs.tensors.items()}
@@ -202,6 +214,7 @@ def execute_alone(run: Run, seed: int, settle: Cotangents | None = None, copies:
 def _copy_values(run: Run, everything: bool) -> None:
     """Copies whole storages, so that strides and aliasing stay. Views of the run's own inputs are left as they are."""
     whole: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    alone = len(run.returned) == 1
     for slot, value in run.returned.items():
         if isinstance(value, np.ndarray):
             run.seen[slot] = value.copy()
@@ -210,6 +223,9 @@ def _copy_values(run: Run, everything: bool) -> None:
             if any(storage is tensor.untyped_storage() for tensor in run.inputs.tensors.values()):
                 continue
             if value.is_conj() or value.is_neg():
+                run.seen[slot] = value.clone()
+                continue
+            if alone and not value.requires_grad and value.is_contiguous() and storage.nbytes() == value.nbytes:
                 run.seen[slot] = value.clone()
                 continue
             if (key := (id(storage), value.dtype)) not in whole:
@@ -221,6 +237,10 @@ def _copy_values(run: Run, everything: bool) -> None:
 def seed_everything(seed: int, device: str) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    _seed_torch(seed, device)
+
+
+def _seed_torch(seed: int, device: str) -> None:
     if device == "cpu":
         torch.default_generator.manual_seed(seed)
     else:

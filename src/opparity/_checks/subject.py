@@ -64,6 +64,10 @@ class Subject:
     """The constructor's arguments, if its file defines a class and no instance."""
     binding: Binding | None = None
     """Set if it is a model file, which runs in its own runtime whatever the target is."""
+    ways_that_worked: set[int] = field(default_factory=set)
+    """Of the ways to hand the reference its arguments, by position, those in which it has taken a call."""
+    calls: dict[Any, Any] = field(default_factory=dict)
+    """The latest calls that hold no state, which the draws of one signature share."""
 
     @property
     def own_reference(self) -> bool:
@@ -74,12 +78,12 @@ class Subject:
     def user_reference(self) -> bool:
         return self.reference is not self.function and not self.torch_reference
 
-    @property
+    @functools.cached_property
     def torch_reference(self) -> bool:
         """Whether the reference is PyTorch's own operator."""
         return self.op is not None and self.op.family != USER and self.reference is self.op.function
 
-    @property
+    @functools.cached_property
     def is_catalog_op(self) -> bool:
         return self.op is not None and self.function is self.op.function
 

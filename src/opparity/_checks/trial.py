@@ -15,7 +15,7 @@ from opparity._cases.observation import Observation, Slot, as_tensor, identical
 from opparity._checks import finite_differences, windows
 from opparity._checks.assertions import value_mismatch
 from opparity._checks.budget import over_budget
-from opparity._checks.cuts import Cut
+from opparity._checks.cuts import Cut, Probes
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reference import CallConvention, LiveReference
 from opparity._checks.runs import Cotangents, Run
@@ -80,6 +80,7 @@ class Trial:
     elements: int = field(default=0, init=False)
     """How many have been compared."""
     _window: windows.Latest = field(default_factory=dict, init=False)
+    _probes: Probes = field(default_factory=dict, init=False)
 
     @property
     def case(self) -> Case:
@@ -136,7 +137,7 @@ class Trial:
         plain = value.shape == eager.shape and not (value.is_complex() or self.random or self.case.form == "out")
         if not (large and plain and isinstance(reference, LiveReference) and settings.rtol is settings.atol is None):
             return None
-        if not (cut := Cut(self.subject, reference, slot, eager)):
+        if not (cut := Cut(self.subject, reference, slot, eager, self._probes)):
             return None
 
         def evidence_of(part: LiveReference) -> Evidence:

@@ -23,7 +23,7 @@ from opparity._judge.screening import Screen
 FEWEST_ELEMENTS = 2**19
 """A value with more is judged through windows."""
 _SAMPLE, _POINTWISE_SAMPLE, _WINDOW = 2**12, 2**14, 2**17
-_COSTLY_WINDOW, _SMALL_SAMPLE = 2**21, 2**8
+_COSTLY_WINDOW, _SMALL_SAMPLE = 2**21, 2**6
 """Where each element sums very many terms, as in a weight's gradient, the sample is smaller."""
 _TIERS: tuple[Tier, ...] = ("quick", "with_internals")
 _SHARE = 0.75

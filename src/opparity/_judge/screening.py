@@ -8,7 +8,7 @@ from opparity._aten.precision import accumulator, differs
 
 _CHUNK = 2**17
 _ROWS_SAMPLED = 256
-_FLAT_ROW = 4096
+_SHORT_ROW, _FLAT_ROW = 16, 4096
 _STANDS_OUT = 1.1
 
 
@@ -20,7 +20,11 @@ class Screen:
 
     def __init__(self, got: torch.Tensor, eager: torch.Tensor, pointwise: bool) -> None:
         self._shape, self._pointwise = got.shape, pointwise
-        self._width = _FLAT_ROW if pointwise or got.ndim == 1 else got.size(-1)
+        self._split = got.ndim - 1
+        """The first axis of a row. The RMS of a few elements is often tiny by chance, so a short row takes in more."""
+        while self._split > 1 and got.shape[self._split :].numel() < _SHORT_ROW:
+            self._split -= 1
+        self._width = _FLAT_ROW if pointwise or got.ndim == 1 else got.shape[self._split :].numel()
         self._got, self._eager = got.reshape(-1), eager.reshape(-1)
         self._dtype = accumulator(got.dtype) if got.is_floating_point() else torch.float64
         self._step = max(1, _CHUNK // self._width) * self._width
@@ -42,9 +46,10 @@ class Screen:
         """The indices of this axis whose elements differ most on average, if that is clearly more than is usual."""
         if self._row_totals is None or len(self._shape) == 1:
             return torch.zeros(0, dtype=torch.int64)
-        totals = self._column_totals
-        if axis < len(self._shape) - 1:
-            totals = self._row_totals.view(self._shape[:-1]).movedim(axis, 0).reshape(self._shape[axis], -1).sum(1)
+        totals, place = self._column_totals.view(self._shape[self._split :]), axis - self._split
+        if place < 0:
+            totals, place = self._row_totals.view(self._shape[: self._split]), axis
+        totals = totals.movedim(place, 0).reshape(self._shape[axis], -1).sum(1)
         largest, indices = totals.topk(min(count, len(totals)))
         return indices[largest > _STANDS_OUT * totals.sort().values[(len(totals) - 1) // 2]]
 
