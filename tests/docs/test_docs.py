@@ -14,6 +14,7 @@ import rule_table
 from paths import ROOT
 
 from opparity._repro import confirm
+from opparity.targets import Target
 
 FOLDERS = ("docs", "examples", "benchmarks")
 PAGES = [ROOT / "README.md", *sorted(page for folder in FOLDERS for page in (ROOT / folder).rglob("*.md"))]
@@ -65,6 +66,11 @@ def test_the_page_of_options_is_current():
     assert "| `--vary`" in page and page == option_table.page(), "make docs"
 
 
+def test_every_member_of_target_is_documented():
+    named = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs" / "targets.md").read_text().partition("| Member |")[2]))
+    assert {name for name in dir(Target("", {}, "cpu")) if not name.startswith("_")} - named == set()
+
+
 @pytest.mark.slow
 def test_the_readme_example_finds_what_the_readme_says(capsys, unconfirmed):
     names = {}
@@ -74,27 +80,6 @@ def test_the_readme_example_finds_what_the_readme_says(capsys, unconfirmed):
     assert "only when: x.shape[1] is not a multiple of 32\n" in (printed := capsys.readouterr().out)
     assert printed.count("FAIL: 1 finding") == 2 and "tanh approximation" in printed
     assert "zero everywhere" not in printed and "call    nn.functional.gelu\n" in printed
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("page", "said"), [("pairs", "an epsilon of 0.001 where"), ("frameworks", "PASS")])
-def test_the_examples_of_a_page(capsys, unconfirmed, page, said):
-    exec("\n".join(examples(ROOT / "docs" / f"{page}.md")), {})
-    assert said in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_examples_of_varying(capsys, unconfirmed):
-    for example in examples(ROOT / "docs" / "vary.md"):
-        exec(example, {})
-    assert "is not a multiple of 32" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_examples_of_checking_your_own_code(capsys, scratch_catalog, unconfirmed):
-    for example in examples(ROOT / "docs" / "your-code.md"):
-        exec(example, {})
-    assert "PASS" in capsys.readouterr().out
 
 
 def shell(line, folder):
@@ -109,29 +94,60 @@ def shell(line, folder):
 
 
 OPENINGS = {
+    "architecture": "PASS",
+    "costs": "aten::mm 48",
+    "frameworks": "PASS",
     "goldens": "PASS",
     "judge": "too large",
     "large": "PASS",
     "locate": "PASS",
+    "options": "--vary",
+    "pairs": "an epsilon of 0.001 where the reference has 1e-05",
     "profile": "optimiser (AdamW)",
     "programs": "PASS",
+    "pyprof": "aten::addmm",
+    "pytest": "1 passed",
     "random": "FAIL: 1 finding",
+    "reference": "pass",
     "reports": "0 regressions",
+    "settings": "PASS",
+    "sharding": "PASS",
     "sweeps": "PASS",
     "targets": "PASS",
     "triage": "edge only when: x has a NaN",
+    "vary": "x.shape[1] is not a multiple of 32",
+    "your-code": "PASS",
 }
+"""What the example at the top of each page prints."""
+FILE = re.compile(r"# (\w+\.(?:py|toml))\n")
+
+
+def test_every_page_but_the_lists_opens_with_an_example():
+    lists = {"detection", "findings", "operators"}
+    assert {page.stem for page in (ROOT / "docs").glob("*.md")} - lists == OPENINGS.keys() - lists
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", OPENINGS)
-def test_the_example_that_opens_a_page(page, tmp_path, capsys, unconfirmed):
-    language, text = BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())[0]
+def test_the_examples_of_a_page(page, tmp_path, capsys, scratch_catalog, unconfirmed):
+    """Blocks that start with a file's name are saved. The first other block must print what `OPENINGS` says.
+
+    If that one is Python, the page's later Python blocks go on from it, and must not fail.
+    """
+    blocks = BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())
+    while file := FILE.match(blocks[0][1]):
+        (tmp_path / file[1]).write_text(blocks.pop(0)[1])
+    (language, text), *later = blocks
+    names = {}
     if language == "python":
-        exec(text, {})
+        exec(text, names)
     else:
         print(*(shell(line, tmp_path) for line in text.splitlines()))
     assert OPENINGS[page] in capsys.readouterr().out
+    if language == "python":
+        for example in (text for kind, text in later if kind == "python"):
+            exec(example, names)
+        assert not re.search(r"^(FAIL|INCONCLUSIVE|UNSUPPORTED|ERROR):", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.slow
@@ -144,7 +160,7 @@ def test_a_how_to_page_works_from_top_to_bottom(name, tmp_path, monkeypatch, unc
     monkeypatch.syspath_prepend(tmp_path)
     printed = ""
     for language, text in BLOCK.findall((ROOT / "docs" / "how-to" / f"{name}.md").read_text()):
-        if file := re.match(r"# (\w+\.py)\n", text):
+        if file := FILE.match(text):
             (tmp_path / file[1]).write_text(text)
         elif language == "python":
             try:

@@ -10,7 +10,15 @@ from opparity._profile.costs.model import MODELS, Model
 _INTRODUCTION = """\
 # Cost formulas
 
-What [the profiler](profile.md) counts for each ATen operator. `make docs` generates this page from the models.
+Look up what [the profiler](profile.md) counts for each ATen operator. `make docs` writes this page from the code.
+
+```python
+import opparity, torch
+
+with opparity.profile() as p:
+    torch.ones(2, 3) @ torch.ones(3, 4)
+print(p.rows[-1].op, p.rows[-1].flops)    # aten::mm 48
+```
 
 - A multiply-add is 2 FLOPs. Any other arithmetic operation, comparison or elementary function (`exp`, `erf`, `sigmoid`)
   is 1, on integers too. Counts for products and convolutions are exact. The others count the textbook formula, not the

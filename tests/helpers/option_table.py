@@ -10,7 +10,12 @@ from opparity._cli.main import app
 
 HEAD = """# Options
 
-Every option of the `opparity` command, with the subcommands that take it. `opparity COMMAND --help` prints the same.
+Look up any option of the `opparity` command here, or list those of one subcommand:
+
+```sh
+opparity check --help
+```
+
 `make docs` writes this page from the code.
 
 | Option | Commands | Meaning |
