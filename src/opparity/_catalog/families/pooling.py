@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opparity._cases.draw import ANY, OMIT, Arguments, Draw, at_least, call
-from opparity._catalog.op import declare
+from opparity._catalog.op import FLOATS, Options, declare
 from opparity._catalog.windows import batch, capped, each, lengths, maybe_per_axis, per_axis, reaches, room
 
 
@@ -142,10 +142,11 @@ def _distinct(d: Draw, rows: int, count: int, limit: int) -> torch.Tensor:
 
 
 _AT_ZERO = {"finite_differences": "the manual defines the gradient as 0 where a window sums to 0"}
+# On integers, PyTorch truncates a window's mean before it takes the root, and is then the less accurate side.
+_LP = Options(dtypes=FLOATS, limits=_AT_ZERO)
 for _generate in (avg_pool, max_pool, lp_pool, adaptive_avg_pool, adaptive_max_pool, fractional_max_pool, max_unpool):
     for _rank in (2, 3) if _generate is fractional_max_pool else (1, 2, 3):
         _name = f"F.{_generate.__name__}{_rank}d"
         _names = f"{_name} {_name}_with_indices" if "max_pool" in _name else _name
-        declare(
-            _names, partial(_generate, rank=_rank), family="pooling", limits=_AT_ZERO if _generate is lp_pool else {}
-        )
+        _options = _LP if _generate is lp_pool else Options()
+        declare(_names, partial(_generate, rank=_rank), **_options | Options(family="pooling"))
