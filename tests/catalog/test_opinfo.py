@@ -141,7 +141,7 @@ from opparity._catalog import lookup
 lookup.find("sin"), lookup.find("view"), lookup.select("@view")
 assert "torch.testing._internal.common_methods_invocations" not in sys.modules
 sys.modules["expecttest"] = None
-assert {entry.source for entry in lookup.select("*")} == {"native", "derived"}
+assert {entry.source for entry in lookup.select("*")} == {"native", "derived", "written"}
 lookup.find("t_copy")
 """
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr

@@ -17,6 +17,8 @@ from opparity._cases.draw import Draw
 from opparity._catalog import lookup, overloads
 
 DRAWS, CANDIDATES = 10, 8
+# A short sweep may miss an overload that fewer runs meet. In-place forms are rarer still, and are not counted.
+OFTEN = 6
 # These give memory that is not filled, numbers that depend on strides, or nothing to compare.
 NO_VALUES = re.compile(
     r"empty|resize|as_strided|^set|_assert|storage|stride|^_?is_|^sym_|_local_scalar|record_stream|^_?(make_per|quantize_per)"
@@ -78,22 +80,26 @@ def recipe(name, parents, direct, by_stem):
 def main(table):
     entries = {name: entry for name, entry in lookup.everything().items() if entry.family != overloads.FAMILY}
     parents = {name: entry for name, entry in entries.items() if not (entry.fatal or entry.defined_part or entry.fn)}
-    direct, by_stem, swept = collections.defaultdict(collections.Counter), collections.defaultdict(list), set()
+    direct, by_stem, met = (
+        collections.defaultdict(collections.Counter),
+        collections.defaultdict(list),
+        collections.Counter(),
+    )
     for name, entry in entries.items():
         for backward in () if entry.fatal else (False, True):
             for overload, count in reached(entry, entry.function, backward).items():
-                swept.add(overload)
+                met[overload] += count
                 if name in parents:
                     direct[overload][name] = count
-        if "inplace" in entry.forms and not entry.fatal:
-            swept |= set(reached(entry, getattr(torch.Tensor, f"{name.removeprefix('Tensor.')}_"), False))
     for name in sorted(direct):
         by_stem[stem(name)] += [name] if name.startswith("aten.") else []
     _, kernels, core = private.aten_overloads()
+    swept = {name for name, count in met.items() if count >= OFTEN}
     # Even a short sweep is to reach every Core ATen operator.
     swept -= {name for name in core if max(direct[name].values(), default=0) < DRAWS // 4}
     table.write_text(table.read_text().partition("\n")[0] + "\n")
     names = [name for name in private.aten_overloads()[0] if not NO_VALUES.search(name[5:])]
+    names = [name for name in names if name not in lookup.written_overloads()]
     while names:
         # A raw kernel may crash on a call that does not suit it. The child says how far it came.
         reading, writing = os.pipe()

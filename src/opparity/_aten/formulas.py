@@ -38,6 +38,15 @@ def mish(x: Tensor) -> Tensor:
     return x * softplus(x, 1, math.inf).tanh()
 
 
+def glu_backward_jvp(grad_x: Tensor, _: Tensor, x: Tensor, dgrad: Tensor, dx: Tensor, dim: int) -> Tensor:
+    """The product rule on the halves of the gradient: `grad * sigmoid(b)`, and that times `a - glu`."""
+    (a, b), (da, db), first = x.chunk(2, dim), dx.chunk(2, dim), grad_x.chunk(2, dim)[0]
+    gate = b.sigmoid()
+    dlog_gate = db - db * gate
+    dfirst, dglu = dgrad * gate + first * dlog_gate, da * gate + a * gate * dlog_gate
+    return torch.cat([dfirst, dfirst * (a - a * gate) + first * (da - dglu)], dim)
+
+
 def scaled_mm(
     x: Tensor,
     y: Tensor,

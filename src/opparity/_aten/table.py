@@ -126,6 +126,12 @@ def _taps(arguments: Arguments) -> float:
     return max(*each_way, incoming.numel() / max(incoming.size(1), 1))
 
 
+def _copies(arguments: Arguments) -> float:
+    """The most copies that padding makes of one element, all of whose gradients are added into it."""
+    widths = [max(width, 0) for width in arguments["padding"]]
+    return math.prod(1 + before + after for before, after in zip(widths[::2], widths[1::2], strict=True))
+
+
 def _skips_or_scales_rows(arguments: Arguments) -> bool:
     return arguments.get("padding_idx", -1) not in (-1, None) or bool(arguments.get("scale_grad_by_freq"))
 
@@ -201,6 +207,7 @@ TABLE = (
     _row("softplus", _AT_INFINITY, formula=formulas.softplus),
     _row("hardswish", _AT_INFINITY, formula=formulas.hardswish),
     _row("mish", _AT_INFINITY, formula=formulas.mish),
+    _row("glu_backward_jvp", formula=formulas.glu_backward_jvp),
     _row("log_sigmoid_forward", formula=lambda x: (1 / (1 + (-x).exp())).log()),
     _row("lerp", _AT_INFINITY, formula=lambda start, end, weight: start + weight * (end - start)),
     _row("logaddexp", _AT_INFINITY, formula=lambda x, y: (x.exp() + y.exp()).log()),
@@ -220,6 +227,7 @@ TABLE = (
         scattering=True,
         summing=True,
     ),
+    _row(r"(reflection|replication)_pad\dd_backward", _SUM_OVERFLOW, scattering=True, summing=True, terms=_copies),
     _row(r".*mm(_.*)? .*mv v?dot .*linear matmul", _SUM_OVERFLOW, kind="matmul", summing=True),
     _row("_scaled_mm", formula=formulas.scaled_mm, only_formula=True),
     _row("_weight_int8pack_mm", formula=formulas.int8_mm, only_formula=True),

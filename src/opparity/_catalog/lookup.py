@@ -5,10 +5,11 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from opparity import _torch_private as private
-from opparity._catalog import families, opinfo, overloads
+from opparity._catalog import families, kernels, opinfo, overloads, written
 from opparity._catalog.op import REGISTRY, USER, Op, canonical_name, exists, resolve
 from opparity._core.errors import UsageError, unknown
 
@@ -16,10 +17,14 @@ _LIST_HINT = "`opparity ops` lists them all."
 _EXTRA_HINT = 'The operators that come from OpInfo need an extra: pip install ".[opinfo]".'
 
 
+def _import_all(package: ModuleType) -> None:
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+
+
 @functools.cache
 def _load_families() -> None:
-    for module in pkgutil.iter_modules(families.__path__):
-        importlib.import_module(f"{families.__name__}.{module.name}")
+    _import_all(families)
     # Some operators are newer than this release of PyTorch, or have been removed from it.
     for entry in [entry for entry in REGISTRY.values() if type(entry) is Op and entry.family != USER]:
         if entry.fn is None and not exists(entry.name):
@@ -31,17 +36,30 @@ def native() -> dict[str, Op]:
     return REGISTRY
 
 
+@functools.cache
+def written_overloads() -> dict[str, Op]:
+    """The ATen overloads that have a generator of their own."""
+    _import_all(kernels)
+    return written.REGISTRY
+
+
 def everything() -> dict[str, Op]:
     """With the operators that only OpInfo has, which takes seconds to import."""
     bridged = {name: opinfo.entry(name) for name in opinfo.variants() if name not in native()}
     swept = (name for name, recipe in overloads.recipes().items() if recipe.swept)
-    derived = {name: entry for name in swept if (entry := _derived(name))}
-    return dict(sorted((bridged | native()).items())) | derived
+    aten = {name: entry for name in sorted({*swept, *written_overloads()}) if (entry := _of_overload(name))}
+    return dict(sorted((bridged | native()).items())) | aten
+
+
+def _overload_names() -> list[str]:
+    return sorted({*overloads.recipes(), *written_overloads()})
 
 
 @functools.cache
-def _derived(name: str) -> Op | None:
+def _of_overload(name: str) -> Op | None:
     """None if this release of PyTorch lacks the overload, or its entry needs the extra."""
+    if name in written_overloads():
+        return written_overloads()[name]
     recipe = overloads.recipes()[name]
     if overloads.overload(name) is None or not (recipe.entry in native() or recipe.entry in opinfo.variants()):
         return None
@@ -51,15 +69,14 @@ def _derived(name: str) -> Op | None:
 def _overload(given: str) -> Op:
     name = given.replace("::", ".")
     name = name if name.count(".") > 1 else f"{name}.default"
-    if name in overloads.recipes() and (entry := _derived(name)):
+    names = _overload_names()
+    if name in names and (entry := _of_overload(name)):
         return entry
-    if name.count(".") == 2 and overloads.overload(name) is not None and name not in overloads.recipes():
+    if name.count(".") == 2 and overloads.overload(name) is not None and name not in names:
         raise UsageError(f"opparity has no calls for {name}. Give it inputs of your own, with check or a subject file.")
-    if others := [
-        other for other in overloads.recipes() if other.split(".")[:2] == name.split(".")[:2] and other != name
-    ]:
+    if others := [other for other in names if other.split(".")[:2] == name.split(".")[:2] and other != name]:
         raise UsageError(_hint(f"Name one of its overloads in place of {given}: {', '.join(others)}."))
-    raise unknown("operator", given, overloads.recipes(), _hint("An overload is named as aten.add.Tensor."))
+    raise unknown("operator", given, names, _hint("An overload is named as aten.add.Tensor."))
 
 
 def find(op: str | Callable[..., Any]) -> Op:
@@ -100,7 +117,7 @@ def select(pattern: str) -> list[Op]:
         return [find(pattern)]
     chosen = [entry for name, entry in everything().items() if fnmatch.fnmatchcase(name, canonical_name(pattern))]
     if pattern.startswith("aten."):
-        chosen = [entry for name in fnmatch.filter(overloads.recipes(), pattern) if (entry := _derived(name))]
+        chosen = [entry for name in fnmatch.filter(_overload_names(), pattern) if (entry := _of_overload(name))]
     if not chosen:
         raise UsageError(f"No operator matches {pattern!r}. {_hint(_LIST_HINT)}")
     return chosen

@@ -60,7 +60,7 @@ class Op:
     """The calls on which eager crashes or misuses memory. They run only when it is the subject, in a worker."""
     impl: Callable[..., Any] | None = None
     """A user's function that was declared with a reference, which is then `fn`."""
-    source: Literal["native", "opinfo", "derived"] = "native"
+    source: Literal["native", "opinfo", "derived", "written"] = "native"
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -24,10 +24,12 @@ from opparity._catalog.op import Op
 
 FAMILY, OWN_CALL = "aten", "-"
 _FIXED = Domain(structure="constant", grad=False, contiguous=True)
-_LIMITS = {"errors": "a raw kernel need not check its arguments"} | dict.fromkeys(
+LIMITS = {"errors": "a raw kernel need not check its arguments"} | dict.fromkeys(
     ("jvp", "vmap", "autocast"), "transforms are defined on the public operators"
 )
 _MOST_ELEMENTS = 100_000
+_ATTEMPTS = 6
+"""Only some of an entry's calls may lead to the overload."""
 _ENUMS = ("dtype", "layout", "memory_format")
 """A schema takes any integer for these, and most integers are none of theirs."""
 
@@ -57,14 +59,14 @@ def entry(name: str, parent: Op, donor: str) -> Op:
     target = overload(name)
 
     def generate(d: Draw) -> Arguments:
-        made = parent.generate(d)
-        try:
-            return _fitted(d, target, *_donated(parent, made, donor))
-        except Exception:
-            # The reference rejects a call without arguments, which is how a draw is left out.
-            return call()
+        for _ in range(_ATTEMPTS):
+            made = parent.generate(d)
+            with contextlib.suppress(Exception):
+                return _fitted(d, target, *_donated(parent, made, donor))
+        # The reference rejects a call without arguments, which is how a draw is left out.
+        return call()
 
-    return Op(name, FAMILY, generate, target, parent.dtypes, limits=_LIMITS, source="derived")
+    return Op(name, FAMILY, generate, target, parent.dtypes, limits=LIMITS, source="derived")
 
 
 class Caught(private.DispatchMode):

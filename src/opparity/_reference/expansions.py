@@ -54,6 +54,9 @@ def _recorded(
         places = [place for place, (ref, _) in enumerate(pairs) if ref and inexact(ref.dtype)]
         if any(pairs[place][0].shape != tuple(results[place].shape) for place in places):  # type: ignore[union-attr]
             return None
+        if not all(inexact(results[place].dtype) for place in places):  # type: ignore[union-attr]
+            # A comparison gives booleans, which its in-place form stores as numbers.
+            return None
         refs = recorder.finish([results[place] for place in places])
         return Expansion(recorder.tape, refs, places, evaluate(recorder.tape, refs), as_documented)
     except Exception:

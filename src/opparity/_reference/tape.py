@@ -136,6 +136,8 @@ class Recorder(private.DispatchMode):
         if _only_shapes(arguments):
             return op(*args, **kwargs)
         try:
+            if leaves(arguments, (torch.UntypedStorage, torch.TypedStorage)):
+                raise Unrecordable("reads the bytes of a storage")
             refs = substitute(arguments, torch.Tensor, self.ref)
         except Unrecordable as reason:
             self._note_blind_spot(str(reason))

@@ -1,0 +1,1 @@
+"""Calls for the ATen overloads that no other entry leads to, by subject."""
