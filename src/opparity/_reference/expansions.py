@@ -54,7 +54,7 @@ def _recorded(
         places = [place for place, (ref, _) in enumerate(pairs) if ref and inexact(ref.dtype)]
         if any(pairs[place][0].shape != tuple(results[place].shape) for place in places):  # type: ignore[union-attr]
             return None
-        if not all(inexact(results[place].dtype) for place in places):  # type: ignore[union-attr]
+        if not all(inexact(results[place].dtype) for place in places):
             # A comparison gives booleans, which its in-place form stores as numbers.
             return None
         refs = recorder.finish([results[place] for place in places])
