@@ -18,6 +18,7 @@ import opparity
 from opparity._checks import subject as subjects
 from opparity._core.settings import settings_from
 from opparity._locate import parts
+from opparity._locate.trace import Operation
 from opparity._locate.tracing import trace_of
 
 sys.path.insert(0, str(DEVICES))
@@ -161,6 +162,20 @@ def test_only_live_activations_are_kept(monkeypatch):
     assert [alive() for _ in trace.replay(trace.operations[-1:])] <= [3]
     monkeypatch.setattr(parts, "_BYTES_AT_ONCE", 37 * 3 * 4 * 8)
     assert [len(chunk) for chunk in parts._chunks(trace, [trace.operations])] == [8] * 5
+
+
+def test_a_replay_keeps_the_products_that_nothing_writes_to(monkeypatch):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Tanh())
+    subject = subjects.for_inputs(model, (torch.randn(37, 3),), {}, None, 0)
+    trace, ran = trace_of(subject, subject.function, subject.case).trace, []
+
+    def operands():
+        return [[each.clone() for each in given.values()] for _, given in trace.replay(trace.operations)]
+
+    first, run = operands(), Operation.run
+    monkeypatch.setattr(Operation, "run", lambda self, live: ran.append(self.short_name) or run(self, live))
+    torch.testing.assert_close(operands(), first, rtol=0, atol=0)
+    assert ran == ["tanh", "linear", "relu", "tanh"]
 
 
 def test_where_non_finite_values_first_appear(plant):

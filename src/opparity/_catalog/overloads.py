@@ -28,7 +28,7 @@ LIMITS = {"errors": "a raw kernel need not check its arguments"} | dict.fromkeys
     ("jvp", "vmap", "autocast"), "transforms are defined on the public operators"
 )
 _MOST_ELEMENTS = 100_000
-_ATTEMPTS = 6
+_ATTEMPTS = 20
 """Only some of an entry's calls may lead to the overload."""
 _ENUMS = ("dtype", "layout", "memory_format")
 """A schema takes any integer for these, and most integers are none of theirs."""
@@ -160,6 +160,8 @@ def _fitted(d: Draw, target: Any, given: dict[str, Any], results: Sequence[torch
             gap = True
             continue
         value = _typed(d, value, parameter.type, length)
+        if parameter.written and position == 0 and isinstance(value, Tensor) and _broadcast(value, results):
+            raise ValueError("an in-place form cannot broadcast the tensor that it writes to")
         if parameter.written:
             value = substitute(value, Tensor, lambda t: replace(t, domain=replace(t.domain, written=True, grad=False)))
         if argument or gap:
@@ -167,6 +169,10 @@ def _fitted(d: Draw, target: Any, given: dict[str, Any], results: Sequence[torch
         else:
             args.append(value)
     return Arguments(tuple(args), kwargs)
+
+
+def _broadcast(first: Tensor, results: Sequence[torch.Tensor]) -> bool:
+    return len(results) == 1 and first.numel != results[0].numel()
 
 
 def _typed(d: Draw, value: Any, kind: str, length: int) -> Any:

@@ -53,7 +53,7 @@ def _chunks(trace: Trace, groups: Sequence[list[Operation]]) -> Iterator[list[Op
     """A signature is compiled once: its calls come together, or else by themselves, when the runner keeps its graph."""
 
     def size(operation: Operation) -> int:
-        return sum(trace.values[value].numel * trace.values[value].dtype.itemsize for value in operation.reads)
+        return trace.bytes_of(operation.reads)
 
     chunk: list[Operation] = []
     for group in sorted(groups, key=lambda group: size(group[0]) * len(group)):

@@ -1,6 +1,8 @@
-"""A model's run as a list of operations. It holds the weights and inputs, and no activation."""
+"""A model's run as a list of operations. It holds the weights and inputs, and few activations."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +12,10 @@ from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Step, Tensor, Var, substitute
 from opparity._cases.values import values_of
 from opparity._models.graph import Graph, Node
+
+_PRODUCT = re.compile(r"linear$|conv|attention|mm$|matmul")
+_BYTES_KEPT = 2**27
+"""Of the results of products, which take most of the time of a replay."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,6 +43,7 @@ class Trace:
     memory: dict[int, int] = field(default_factory=dict)
     returns: list[tuple[str, int]] = field(default_factory=list)
     """These five are as in a `Graph`."""
+    _kept: dict[Operation, dict[int, torch.Tensor]] = field(default_factory=dict, init=False)
 
     def graph(self) -> Graph:
         """With a copy of the weights and inputs."""
@@ -70,17 +77,35 @@ class Trace:
         step = substitute((operation.step.args, operation.step.kwargs), Var, lambda v: operation.reads.index(v.index))
         return repr((operation.name, step, operands, operation.takes_gradient))
 
+    def bytes_of(self, values: Iterable[int]) -> int:
+        return sum(self.values[value].numel * self.values[value].dtype.itemsize for value in values)
+
+    @cached_property
+    def _worth_keeping(self) -> set[Operation]:
+        """The first products whose results nothing writes to, through any view."""
+        written = {self.memory.get(value) for operation in self.operations for value in operation.rewritten}
+        products = [
+            operation
+            for operation in self.operations
+            if _PRODUCT.search(operation.short_name) and written.isdisjoint(map(self.memory.get, operation.makes))
+        ]
+        totals = itertools.accumulate(self.bytes_of(operation.makes) for operation in products)
+        return {operation for operation, total in zip(products, totals, strict=True) if total <= _BYTES_KEPT}
+
     def replay(self, wanted: Sequence[Operation]) -> Iterator[tuple[Operation, dict[int, torch.Tensor]]]:
         """Runs the model again, and stops before each wanted operation with its operands. Only live values are kept."""
         stops, live = set(wanted), dict[int, torch.Tensor]()
         for operation in self.operations[: max((stop.index + 1 for stop in stops), default=0)]:
-            for value in operation.reads:
+            for value in operation.reads if operation in stops or operation not in self._kept else ():
                 if value not in live:
                     live[value] = self._source(value)
             if operation in stops:
                 yield operation, {value: live[value] for value in operation.reads}
             with torch.no_grad():
-                live |= operation.run(live)
+                made = self._kept.get(operation) or operation.run(live)
+            if operation in self._worth_keeping:
+                self._kept[operation] = made
+            live |= made
             for value in (*operation.reads, *operation.makes):
                 if self.readers.get(value, [operation])[-1] is operation:
                     live.pop(value, None)

@@ -108,7 +108,7 @@ class Replay:
             drawn = iter(node.drawn)
             return self._round_results(node, [ref and next(drawn).to(wide(ref.dtype)) for ref in node.results])
         arguments = self._operands(node, arguments)
-        if style.stepwise and meaning.name == "div" and not meaning.exact:
+        if style.stepwise and meaning.name == "div" and not meaning.exact and "other" in arguments:
             arguments = arguments | {"other": self._divisor(node, arguments["other"])}
         if style.scalars:
             arguments = scalars.moved(arguments, style.scalars, self._signs)
