@@ -14,6 +14,7 @@ import opparity
 from opparity._checks import subject as subjects
 from opparity._core import progress
 from opparity._core.settings import Settings
+from opparity._judge.screening import Screen
 from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
 from opparity._pipeline.suites import Live
@@ -82,6 +83,15 @@ def test_one_wrong_element_is_found_without_an_oracle_of_the_whole(name, oracle_
         (finding,) = forward(in_double(reference, spoil), reference, *inputs).findings
         assert finding.message.startswith(f"result{index}: got")
     assert max(oracle_sizes) < whole.numel() / 3
+
+
+def test_short_rows_are_screened_together_and_a_wrong_channel_still_stands_out():
+    eager = randn(64, 32, 3, 3)
+    eager[5, 7, 0] = 1e-6
+    got = eager + 1e-7
+    assert Screen(got, eager, pointwise=False).largest < 1e-6
+    got[:, 11] += 1e-3
+    assert Screen(got, eager, pointwise=False).furthest(1, 1).tolist() == [11]
 
 
 def test_a_wrong_tail_of_a_pointwise_function_is_found_however_small_it_is():

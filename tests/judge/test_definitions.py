@@ -262,3 +262,31 @@ def test_cubic_weights_may_round_in_half_precision_in_eagers_gradient_of_an_imag
 def test_a_likelihood_adds_one_term_for_each_sample():
     x, labels = torch.randn(4, 30_000).log_softmax(1), torch.arange(4)
     assert opparity.check(F.nll_loss, x, labels, checks=["forward"]).resolution["float32"] < 1e-4
+
+
+def test_a_trigamma_that_is_more_accurate_than_pytorchs_passes():
+    x = torch.tensor([0.3, 1.7, 2.5], dtype=torch.float64)
+
+    def trigamma(x):
+        return torch.polygamma(1, x)
+
+    assert not torch.allclose(torch.special.zeta(2, x), trigamma(x), rtol=1e-12, atol=0)
+    assert status(lambda x: torch.special.zeta(2, x), trigamma, x) == "pass"
+    assert status(lambda x: torch.special.zeta(2, x) * (1 + 1e-7), trigamma, x) == "fail"
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.005, "fail")])
+def test_a_division_by_a_constant_may_multiply_by_its_rounded_reciprocal(factor, expected):
+    x, sixth = torch.linspace(-2.9, 2.9, 4096).half(), torch.tensor(factor / 6).half()
+    assert status(lambda x: (x + 3).clamp(0, 6) * sixth, F.hardsigmoid, x) == expected
+
+
+@pytest.mark.parametrize(("rival", "spared"), [(0.25, True), (8.0, False)])
+def test_rounding_inside_a_half_precision_product_may_decide_a_maximum(rival, spared):
+    x = torch.tensor([[64.0, -64.0], [rival, 0.0]]).repeat(1, 2).bfloat16()
+    weight = torch.tensor([[1.0, 1.0, 1.0, 1.0]]).bfloat16()
+
+    def winner(x, weight):
+        return F.max_pool1d(F.linear(x, weight).T, 2, return_indices=True)[1]
+
+    assert (status(lambda x, weight: 1 - winner(x, weight), winner, x, weight) in SPARED) == spared

@@ -7,7 +7,7 @@ import torch
 from opparity._aten.precision import inexact, rms
 from opparity._cases.observation import Slot
 from opparity._judge.comparison import Comparison
-from opparity._judge.evidence import Evidence, Excuse, Facts
+from opparity._judge.evidence import WIDTH, Evidence, Excuse, Facts
 from opparity._judge.rules import RULES
 
 _MARGIN, _ISOLATED = 2, 2
@@ -79,7 +79,10 @@ class Excusing:
             yield excuse.rule, excuse.covers(c.got, c.expected, allowed)
             explained |= c.eager is not None and excuse.covers(c.eager, c.expected, allowed)
         if c.eager is not None:
-            yield "eager-wrong", self._eager_off & (~explained | self._follows_eager(c.eager))
+            yield (
+                "eager-wrong",
+                self._eager_off & (~explained & self._as_wrong_as_eager() | self._follows_eager(c.eager)),
+            )
         if not inexact(c.dtype):
             return
         yield "no-oracle", self._without_oracle()
@@ -91,6 +94,10 @@ class Excusing:
         yield "near-miss", self._near_miss(bool(small[self.left].all()))
         if derivative and c.eager is not None:
             yield "wrong-gradient", torch.tensor(self._closer_to_the_slope())
+
+    def _as_wrong_as_eager(self) -> torch.Tensor:
+        """An error that is far larger than eager's is not the same fault."""
+        return self._c.error <= self._allowed + WIDTH * self._c.eager_error
 
     def _follows_eager(self, eager: torch.Tensor) -> torch.Tensor:
         """Where a known cause has moved eager, the subject may land near the same place."""

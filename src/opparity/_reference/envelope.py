@@ -136,7 +136,7 @@ class Envelope:
     def _jumps(self) -> Iterator[Values]:
         """Loud jitter and its mirror image cancel where the function is smooth. What is left is a jump."""
         for number in range(300, 300 + _MIRRORED_PAIRS):
-            up, down = (self._jitter(number, gain) for gain in (_LOUD, -_LOUD))
+            up, down = (self._jitter(number, gain, inside=self._oracle.narrow) for gain in (_LOUD, -_LOUD))
             yield {slot: up[slot] + down[slot] for slot in up.keys() & down.keys()}
 
     def _jitter(self, number: int, gain: float = 1, rounded: bool = False, inside: bool = False) -> Values:
