@@ -283,10 +283,9 @@ def test_a_division_by_a_constant_may_multiply_by_its_rounded_reciprocal(factor,
 
 @pytest.mark.parametrize(("rival", "spared"), [(0.25, True), (8.0, False)])
 def test_rounding_inside_a_half_precision_product_may_decide_a_maximum(rival, spared):
-    x = torch.tensor([[64.0, -64.0], [rival, 0.0]]).repeat(1, 2).bfloat16()
-    weight = torch.tensor([[1.0, 1.0, 1.0, 1.0]]).bfloat16()
+    x = torch.tensor([[[60.0, -61.0, 59.0, -58.0, rival, 0, 0, 0]]]).bfloat16()
 
-    def winner(x, weight):
-        return F.max_pool1d(F.linear(x, weight).T, 2, return_indices=True)[1]
+    def winner(x):
+        return F.max_pool1d(F.conv1d(x, x.new_ones(1, 1, 4), stride=4), 2, return_indices=True)[1]
 
-    assert (status(lambda x, weight: 1 - winner(x, weight), winner, x, weight) in SPARED) == spared
+    assert (status(lambda x: 1 - winner(x), winner, x) in SPARED) == spared

@@ -187,4 +187,7 @@ def _spread(slot: Slot, c: Comparison, evidence: Evidence) -> torch.Tensor:
     far_outside = c.error > _BEYOND_DOUBT * c.allowed(rough)
     # Beside a singular matrix a sign is a coin toss, which a few reruns may all lose.
     beyond_doubt = far_outside.double().mean() >= 0.25 and not evidence.facts(slot).poles
+    # So is a near tie, on which a few indices may hang, or a few values in half precision.
+    if far_outside.sum() < FEWEST and (not inexact(c.dtype) or c.dtype.itemsize < torch.float32.itemsize):
+        beyond_doubt = False
     return rough if beyond_doubt else evidence.spread(slot, "thorough")
