@@ -164,6 +164,18 @@ torch.toy.synchronize, toy_device.KERNELS["index_select"] = synchronize, late
 result = opparity.check_op("index_select", device="toy", checks=["errors", "forward"], dtypes=["float32"], cases=200)
 assert result.ok and not pending, result
 """
+WRAPPERS = f"""
+import sys
+sys.path.insert(0, {str(DEVICES)!r})
+import torch, wrapper_device, opparity
+
+x = torch.randn(4, 8)
+assert x.to("wrapped").is_meta and torch.equal(x.to("wrapped").cpu(), x)
+assert opparity.check(torch.exp, x, device="wrapped", checks=["forward"]).ok
+assert opparity.check_op("add", device="wrapped", checks=["forward", "layout", "mutation"], cases=60).ok
+wrapper_device.FAULTS[torch.ops.aten.exp.default] = lambda x: x.exp() * 1.001
+assert opparity.check(torch.exp, x, device="wrapped", checks=["forward"], shrink=False).status == "fail"
+"""
 WITHOUT_POSIX = """
 import os, signal, sys, torch, pytest, psutil, scipy.stats, rich.progress
 for name in ("fcntl", "resource"):
@@ -177,7 +189,11 @@ assert finding.repro_confirmed and opparity.locate(torch.sin, torch.ones(3)).ok
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", [LIKE_MPS, WITHOUT_POSIX], ids=["a device like MPS", "a system like Windows"])
+@pytest.mark.parametrize(
+    "script",
+    [LIKE_MPS, WRAPPERS, WITHOUT_POSIX],
+    ids=["a device like MPS", "a device of wrappers", "a system like Windows"],
+)
 def test_simulated(script):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import jax
+import mlx.core as mx
 import pytest
 import torch
 
@@ -98,6 +99,35 @@ def test_a_users_function_in_another_interpreter(other_python):
     assert finding.repro_confirmed, finding.repro.read_text()
     result = opparity.check(aborts, X, reference=torch.clone, checks=["forward"], shrink=False, **options)
     assert [(f.status, f.repro_confirmed) for f in result.findings] == [("crash", True)] and "SIGABRT" in str(result)
+
+
+def test_the_repro_of_a_bias_over_several_draws_runs():
+    def norm(x, *args, **kwargs):
+        if args or kwargs or x.size < 2:
+            raise NotImplementedError
+        return (mx.linalg.norm(x.astype(mx.float32).flatten()) * 1.02).astype(x.dtype)
+
+    result = opparity.check_op(
+        "linalg.vector_norm", norm, target="mlx", dtypes=["bfloat16"], checks=["forward"], cases=150, shrink=False
+    )
+    assert any("draws of this call" in each.message and each.repro_confirmed for each in result.findings), result
+
+
+def broken_by_an_error(x):
+    import os
+
+    if os.environ.pop("BROKEN", None):
+        os.abort()
+    if x.shape[0] > 2:
+        os.environ["BROKEN"] = "yes"
+        raise NotImplementedError
+    return x
+
+
+def test_a_call_is_not_blamed_for_a_death_that_an_earlier_error_caused(other_python):
+    options = {"target": "mlx", "target_options": {"python": other_python}, "checks": ["forward"]}
+    result = opparity.check(broken_by_an_error, X[:2], reference=torch.clone, vary=["sizes"], **options)
+    assert not result.findings and result.counts["unsupported"] and result.counts["pass"], result
 
 
 def test_an_interpreter_without_the_framework_is_named():

@@ -97,7 +97,9 @@ def _aliasing(trial: Trial) -> Mismatch | None:
     """An output that shares memory by surprise corrupts its twin at the next in-place update."""
     if trial.subject.user_reference or trial.plain_eager:
         return None
-    got, expected = _aliases(trial.got), _aliases(trial.eager)
+    # A wrapper's storage says nothing of the memory behind it.
+    got = _aliases(trial.got)
+    expected = {pair for pair in _aliases(trial.eager) if is_dense(trial.got.seen.get(pair[0]))}
     writes = trial.case.form in ("inplace", "out") or trial.case.kwargs.get("inplace") is True
     for slot, other in sorted((got - expected) | (expected - got if writes else set())):
         shared = (slot, other) in got

@@ -11,7 +11,7 @@ import torch
 from opparity._cases.case import Tensor, dtype_name
 from opparity._cases.values import values_of
 from opparity._checks.outcome import Failure
-from opparity._checks.reruns import function_source, without_annotations
+from opparity._checks.reruns import SETUP, function_source, without_annotations
 from opparity._repro.literals import INLINE_ELEMENTS, literal
 from opparity._repro.names import renamed, unused
 from opparity._targets.frameworks import serving
@@ -19,6 +19,9 @@ from opparity._targets.frameworks.adapter import Framework, is_wide
 
 _OWN_NAMES = ("fn", "xp", "np", "jax", "mlx", "run", "work", "result", "got", "expected", "operator", "subject", "unit")
 _IN_NUMPY = {
+    r"\[torch\.as_tensor\(value\)\.detach\(\) for": "[value for",
+    r"torch\.stack\(\[(.*)\.clone\(\)": r"np.stack([\1",
+    r"= run\(\{inputs\}\)": "= mapped(fn({inputs}), lambda array: to_numpy(array)[0])",
     r"torch\.as_tensor\(": "np.asarray(",
     r"\.detach\(\)\.cpu\(\)": "",
     r"\.double\(\)": ".astype(float)",
@@ -31,6 +34,10 @@ _IN_NUMPY = {
     r"\b(\w+)\.grad\b": r"gradient_of['\1']",
 }
 """The proofs are written for tensors."""
+_SCALED_COPY = """\
+def scaled_copy(array, factor=1):
+    values, dtype = to_numpy(array)
+    return to_array(values if factor == 1 else values.astype(np.result_type(values, np.float32)) * factor, dtype)"""
 
 
 def blocks(
@@ -45,6 +52,9 @@ def blocks(
     helpers = ["\n".join(function_source(serving.mapped))]
     helpers += ["\n".join(function_source(serving.outputs_of))] if backward else []
     lines = [f"{variables[key]} = {_array(spec)}" for key, spec in case.arguments.items()]
+    if mismatch.setup == SETUP:
+        helpers.append(_SCALED_COPY)
+        lines.append(f"before = [scaled_copy(array) for array in [{', '.join(names)}]]")
     if mismatch.symptom == "timeout":
         lines.append(f"__import__('faulthandler').dump_traceback_later({timeout:g}, exit=True)")
     lines.append(f"outputs = fn({', '.join(names)})")
@@ -58,7 +68,7 @@ def blocks(
         line = renamed(line, variables)
         for pattern, replacement in _IN_NUMPY.items():
             line = re.sub(pattern, replacement, line)
-        lines.append(line)
+        lines.append(line.replace("{inputs}", ", ".join(names)))
     prelude = without_annotations(ast.parse(target.prelude)).replace("from typing import Any\n", "")
     work, start = "\n    ".join(["def work():", *lines]), f"run(work, {case.seed % 2**31}, {is_wide(case, subject)})"
     return [

@@ -39,11 +39,19 @@ class Interpreter:
     def __init__(self, python: str, prelude: str) -> None:
         self._python, self._prelude = python, prelude
         self._process: subprocess.Popen[bytes] | None = None
+        self._after_an_error = False
 
     def answer(self, request: dict[str, Any], seconds: float | None) -> Any:
+        """An error can leave a framework broken, so a death on the next call counts only in a new process."""
         if self._process is None:
             self._start()
-        return self._exchange(request, seconds and seconds * _SHARE)
+        suspect, self._after_an_error = self._after_an_error, False
+        try:
+            return self._exchange(request, seconds and seconds * _SHARE)
+        except Died as death:
+            if death.timed_out or not suspect:
+                raise
+        return self.answer(request, seconds)
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
@@ -85,6 +93,7 @@ class Interpreter:
             alarm.cancel()
         if kind is None:
             return value
+        self._after_an_error = True
         known = getattr(builtins, kind, None)
         raise (known if known in (NotImplementedError, MemoryError) else type(kind, (RuntimeError,), {}))(plain(value))
 
