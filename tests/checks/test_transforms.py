@@ -69,6 +69,13 @@ def test_a_deliberate_detach_is_no_wrong_tangent():
     assert opparity.check(lambda x: x + (x.round() - x).detach(), X, checks=["jvp"]).ok
 
 
+@pytest.mark.slow
+def test_a_tangent_that_leaves_the_operators_domain_is_not_held_to_its_slope(unconfirmed):
+    settings = {"checks": ["jvp"], "dtypes": ["float32"], "cases": 60, "shrink": False}
+    assert not opparity.check_op("linalg.eigh", **settings).findings
+    assert opparity.check_op("linalg.eigh", lambda x, **how: torch.linalg.eigh(x * 1.01, **how), **settings).findings
+
+
 def test_a_refused_transform_is_unsupported_and_no_pass():
     result = opparity.check(lambda x: x * x.sum().item(), X, checks=["vmap"])
     assert result.status == "unsupported" and "it does not run under vmap" in str(result)

@@ -22,6 +22,7 @@ OFTEN = 6
 # These give memory that is not filled, numbers that depend on strides, or nothing to compare.
 NO_VALUES = re.compile(
     r"empty|resize|as_strided|^set|_assert|storage|stride|^_?is_|^sym_|_local_scalar|record_stream|^_?(make_per|quantize_per)"
+    r"|^_ctc_loss\."
 )
 
 

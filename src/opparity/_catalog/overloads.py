@@ -66,7 +66,8 @@ def entry(name: str, parent: Op, donor: str) -> Op:
         # The reference rejects a call without arguments, which is how a draw is left out.
         return call()
 
-    return Op(name, FAMILY, generate, target, parent.dtypes, limits=LIMITS, source="derived")
+    inherited = {check: reason for check, reason in parent.limits.items() if check == "finite_differences"}
+    return Op(name, FAMILY, generate, target, parent.dtypes, limits=LIMITS | inherited, source="derived")
 
 
 class Caught(private.DispatchMode):

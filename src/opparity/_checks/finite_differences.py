@@ -30,7 +30,7 @@ def against_eager(trial: "Trial", slots: list[Slot]) -> Mismatch | None:
     assert trial.case.backward is not None and isinstance(evidence, LiveEvidence)
     # Reentrant checkpointing makes every output ask for a gradient, even one that is declared to have none.
     other_weights = trial.case.backward.mode in ("twice", "reentrant")
-    if _by_convention(trial.subject) or evidence.extreme_inputs or other_weights:
+    if by_convention(trial.subject) or evidence.extreme_inputs or other_weights:
         return None
     if any(_finer_than_a_step(values) for values in trial.reference.values.values()):
         return None
@@ -57,7 +57,7 @@ def against_eager(trial: "Trial", slots: list[Slot]) -> Mismatch | None:
 def disagreement(subject: Subject, reference: LiveReference, oracle: Oracle, slot: Slot) -> Slope | None:
     """An element at which the float64 reference's gradient is not the slope of its outputs."""
     case = reference.case
-    if case.backward is None or _by_convention(subject) or not _smooth(reference, oracle):
+    if case.backward is None or by_convention(subject) or not _smooth(reference, oracle):
         return None
     spec, weighted = case.tensors[slot.name], "output" if slot.kind == "gradient" else "gradient"
     passes = 2 if case.backward.mode == "twice" else 1
@@ -76,7 +76,8 @@ def disagreement(subject: Subject, reference: LiveReference, oracle: Oracle, slo
     return Differences(oracle, slot, reference.values[slot.name], weights, case.seed).disagreement()
 
 
-def _by_convention(subject: Subject) -> bool:
+def by_convention(subject: Subject) -> bool:
+    """Whether the operator's derivative is defined otherwise than as its slope."""
     return subject.op is not None and "finite_differences" in subject.op.limits
 
 

@@ -13,6 +13,7 @@ from opparity._aten.precision import rms, unit, wide
 from opparity._cases.observation import Slot
 from opparity._checks import wrappers
 from opparity._checks.assertions import value_mismatch
+from opparity._checks.finite_differences import by_convention
 from opparity._checks.outcome import Mismatch
 from opparity._checks.reference import CallConvention, stage
 from opparity._checks.runs import seed_everything
@@ -28,6 +29,8 @@ _AGREEMENT, _APART = 1e-5, 1e-2
 def tangents(trial: Trial) -> Mismatch | None:
     transform = trial.case.transform
     if not (trial.plain_eager and transform and transform.has_tangents) or trial.random:
+        return None
+    if by_convention(trial.subject):
         return None
     try:
         return _wrong_tangent(trial)

@@ -93,7 +93,8 @@ def _backward(failure: Failure, names: list[str]) -> Iterator[str]:
         yield "cotangents = [xp.ones_like(leaves[n]) for n in wanted]"
     yield f"partial = outputs_of(fn, [{', '.join(names)}], {taking}, wanted[: len(cotangents)])"
     yield f"found = gradients(partial, [{', '.join(names[n] for n in taking)}], cotangents)"
-    yield f"if [g.shape for g in found] != [{', '.join(f'{names[n]}.shape' for n in taking)}]:"
+    shapes = ", ".join(f"{names[n]}.shape" for n in taking)
+    yield f"if any(g is not None and g.shape != shape for g, shape in zip(found, [{shapes}])):"
     yield "    raise RuntimeError('a gradient has another shape than its input')"
     yield f"gradient_of = dict(zip({[names[n] for n in taking]}, mapped(found, lambda array: to_numpy(array)[0])))"
 

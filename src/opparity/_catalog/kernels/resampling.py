@@ -60,9 +60,11 @@ by_schema("_upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward", partial(_res
 by_schema(
     "_upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward", partial(_resizing, rank=2, corners=False), dtypes=_WIDE
 )
-by_schema("upsample_linear1d_backward _upsample_nearest_exact1d", partial(_resizing, rank=1))
+by_schema("upsample_linear1d upsample_linear1d_backward", partial(_resizing, rank=1))
 for _rank in (1, 2, 3):
-    by_schema(f"_upsample_nearest_exact{_rank}d_backward", partial(_resizing, rank=_rank))
-by_schema("reflection_pad2d_backward replication_pad2d_backward", partial(_padding, rank=2))
-by_schema("reflection_pad3d_backward replication_pad3d_backward replication_pad3d", partial(_padding, rank=3))
+    by_schema(
+        f"_upsample_nearest_exact{_rank}d _upsample_nearest_exact{_rank}d_backward", partial(_resizing, rank=_rank)
+    )
+    for _mode in ("reflection", "replication"):
+        by_schema(f"{_mode}_pad{_rank}d {_mode}_pad{_rank}d_backward", partial(_padding, rank=_rank))
 by_schema("_grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward", _sampling, dtypes=(torch.float32,))

@@ -1,4 +1,4 @@
-"""Fused optimiser steps, loss scaling, and the statistics of batch norm."""
+"""Fused optimiser steps, loss scaling, the statistics of batch norm, and CTC loss."""
 
 from typing import Any
 
@@ -84,3 +84,23 @@ def _normalised(norm: Function, *args: Any) -> torch.Tensor:
 _WIDE = (torch.float32, torch.float64)
 by_schema("_native_batch_norm_legit_functional batch_norm_update_stats", _batch, dtypes=_WIDE)
 by_schema("_batch_norm_no_update", _batch, _normalised)
+
+
+def _transcripts(d: Draw, spelled: Function) -> dict[str, Any]:
+    rows, length, classes = d.size(1, 9), d.size(1, 17), d.size(2, 65)
+    steps = 2 * length + d.size(0, 33)
+    return {
+        "log_probs": d.tensor((steps, rows, classes), Domain(mild=True)),
+        "targets": d.tensor((rows, length), between(1, classes - 1, strict=True), torch.int64),
+        "input_lengths": spelled([steps] * rows),
+        "target_lengths": spelled([length - row % 2 for row in range(rows)]),
+    }
+
+
+def _of_logits(loss: Function, logits: torch.Tensor, *args: Any) -> torch.Tensor:
+    """The gradient is defined for the logits. The second result is a workspace, which is only partly filled."""
+    return loss(logits.log_softmax(-1), *args)[0]
+
+
+by_schema("_ctc_loss", lambda d: _transcripts(d, list), _of_logits, _WIDE)
+by_schema("_ctc_loss.Tensor", lambda d: _transcripts(d, d.constant), _of_logits, _WIDE)
