@@ -187,6 +187,15 @@ add(
     lambda x: x.sort().values.nan_to_num(INF),
 )
 add(
+    "sorted_nan_among_equals",
+    "nan-order",
+    lambda x: x.sort().values,
+    [[[1.0, 1, NAN, 1, 1], [1, 2, 3, 4, 5]]],
+    lambda x: x + 0,
+    at((1, 2), NAN, lambda x: x + 0),
+    at((0, 1), 3, lambda x: x + 0),
+)
+add(
     "sorted_nan_before_an_infinity",
     "nan-order",
     lambda x: x.sort().values,

@@ -152,7 +152,8 @@ def sorted_nan(call: Call) -> Iterator[Choice]:
             return reduced if reduced.dim() == values.dim() else reduced.reshape(values.shape)
 
         # No finite stand-in for a NaN moves an infinity from the end of its row.
-        ends = values.isinf() & by_row(call.first.isnan().any(axis, keepdim=True))
+        rows = by_row(call.first.isnan().any(axis, keepdim=True)).expand_as(values)
+        ends = values.isinf() & rows
         masks = [None if mask is None else mask | ends for mask in masks]
         extremes = [
             sign * (sign * call.first).nan_to_num(-math.inf, infinity, -math.inf).amax(axis, keepdim=True)
@@ -161,6 +162,8 @@ def sorted_nan(call: Call) -> Iterator[Choice]:
         ]
         present = [by_row(end.where((call.first == end).any(axis, keepdim=True), math.nan)) for end in extremes]
         yield from call.one_of(masks, NAN, *(lambda _, end=end: end for end in present))
+        # Nor does one show in the middle of equal numbers, where a NaN may land too.
+        yield from call.one_of([rows], NAN)
         yield from call.anything([None, *masks[1:]])
 
 

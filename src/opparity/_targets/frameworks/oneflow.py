@@ -24,7 +24,7 @@ class OneFlow(Framework):
     conventions = frozenset({"index_dtype", "integer_promotion", "gradients_at_ties"})
 
     def operator(self, case: Case) -> str:
-        if not re.fullmatch(r"[\w.]+", case.op):
+        if not re.fullmatch(r"(?!aten\.)[\w.]+", case.op):
             raise Unsupported("OneFlow has no operator of this name")
         return f"xp.{case.op}"
 
