@@ -289,3 +289,17 @@ def test_rounding_inside_a_half_precision_product_may_decide_a_maximum(rival, sp
         return F.max_pool1d(F.conv1d(x, x.new_ones(1, 1, 4), stride=4), 2, return_indices=True)[1]
 
     assert (status(lambda x: 1 - winner(x), winner, x) in SPARED) == spared
+
+
+@pytest.mark.parametrize(("factor", "spared"), [(1, True), (2, False)])
+def test_a_gradient_may_go_to_where_a_fractional_window_lies_in_a_wider_dtype(factor, spared):
+    def pool(x, dtype=torch.bfloat16):
+        samples = torch.full((1, 1, 2), 0.43).bfloat16().to(dtype)
+        return F.fractional_max_pool2d(x.to(dtype), 1, (1, 70), _random_samples=samples).bfloat16()
+
+    def wide(x):
+        result = pool(x, torch.float32)
+        return result + (factor - 1) * (result - result.detach())
+
+    result = opparity.check(wide, torch.ones(1, 1, 1, 200).bfloat16(), reference=pool, checks=["gradient"])
+    assert (result.status in SPARED) == spared, result

@@ -226,7 +226,10 @@ def scaled_causal_mask(call: Call) -> Iterator[Choice]:
 def rounded_window(call: Call) -> Iterator[Choice]:
     """Where the windows lie elsewhere once their starts are worked out in float64."""
     if call.dtype.itemsize == 2:
-        yield from call.anything(call.each(differs, call.run({})))
+        elsewhere = call.run({})
+        for choice in call.anything(call.each(differs, elsewhere)):
+            # A gradient goes to where the other window lies.
+            yield Choice([*choice.variants, elsewhere], bounded=False)
 
 
 def early_overflow(call: Call) -> Iterator[Choice]:
