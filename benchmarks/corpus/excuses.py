@@ -231,6 +231,15 @@ add(
     piecewise_hardswish(0),
     *map(piecewise_hardswish, (5, -0.1, INF, -INF)),
 )
+add(
+    "root_of_minus_infinity",
+    "infinite-operand",
+    lambda x: x**0.5,
+    [[-INF, 4.0, 2, -1]],
+    lambda x: x ** torch.full_like(x, 0.5),
+    lambda x: x.abs() ** 0.5,
+    lambda x: (x**0.5).masked_fill(x == -INF, 3),
+)
 FILTER = randn(2, 2, 3, seed=1)
 
 

@@ -47,6 +47,14 @@ def test_a_graph_that_keeps_raising_is_not_tried_on_every_draw():
     assert (statuses(target, *([-1.0 - n] for n in range(9))), target.runs) == (["fail"] * 9, 3)
 
 
+def test_a_draw_whose_values_give_it_other_shapes_is_still_tried():
+    values = [*([-1.0 - n, 1] for n in range(4)), [1.0, 1]]
+    cases = [Case("unique", (with_values(Tensor((2,), torch.float32), torch.tensor(v)),), {}) for v in values]
+    runner = Runner(Choosy("", {}, "cpu"), settings_from({}))
+    outcomes = runner.evaluate(Source("unique").load(0), cases, frozenset({Check.FORWARD}))
+    assert [outcome.status for outcome in outcomes] == ["fail"] * 4 + ["pass"]
+
+
 class Breaking(torch.utils._python_dispatch.TorchDispatchMode):
     def __init__(self, broken):
         super().__init__()

@@ -192,6 +192,13 @@ def formula_at_infinity(call: Call) -> Iterator[Choice]:
         yield from call.one_of(masks, lambda _: documented)
 
 
+def root_of_minus_infinity(call: Call) -> Iterator[Choice]:
+    """PyTorch takes a power of one half as a square root, which gives NaN there. C's `pow` gives a number."""
+    base, exponent = call.arguments["self"], call.arguments["exponent"]
+    if isinstance(base, Tensor) and base.is_floating_point() and isinstance(exponent, float) and abs(exponent) == 0.5:
+        yield from call.one_of([base == -math.inf], INF if exponent > 0 else ZERO)
+
+
 def floored_quotient(call: Call) -> Iterator[Choice]:
     """Where the quotient is infinite or too small to hold, flooring it differs from Python's floor division."""
     if call.semantics.exact and call.dtype.is_floating_point:

@@ -213,8 +213,9 @@ class Runner:
                     return outcomes
                 errors_met += 1
                 hopeless = errors_met > turn and (graph is None or _whatever_the_values(error, errors_met))
-                # In a sequence, the next call is another call.
-                hopeless &= graph is None or not members[0].asked.history
+                # In a sequence the next call is another call, and so is one whose values give it other shapes.
+                alike = len({_result_shapes(member) for member in (*members, *left[0])}) == 1
+                hopeless &= graph is None or (alike and not members[0].asked.history)
                 affected = left[0] if hopeless else members
                 retry = None if hopeless else self._retry(graph, members, 0, checks)
                 outcomes |= {m.position: self._raised(m, error, checks, retry) for m in affected}
@@ -374,6 +375,10 @@ def _is_fatal(subject: Subject, case: Case) -> bool:
 def _returns_tensors(reference: Reference) -> bool:
     """An optimiser's constructor does not, and does none of the work."""
     return any(as_tensor(value) is not None for value in reference.eager.of_kind("output").values())
+
+
+def _result_shapes(member: Pending) -> tuple[object, ...]:
+    return tuple(getattr(value, "shape", None) for value in member.reference.eager.of_kind("output").values())
 
 
 def _whatever_the_values(error: Exception, times: int) -> bool:

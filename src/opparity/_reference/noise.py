@@ -46,7 +46,9 @@ class Noise:
         if not (self.gain and unit and inexact(values.dtype)):
             return values
         amount = self.gain * min(unit, 0.5 / abs(self.gain))
-        key = self.random.getrandbits(63) | 1 if self._style.inside and values.dtype == _ONE.dtype else None
+        # Loud jitter must be the mirror image of its twin, which has other values.
+        by_value = self._style.inside and abs(self.gain) == 1 and values.dtype == _ONE.dtype
+        key = self.random.getrandbits(63) | 1 if by_value else None
 
         def factors(part: torch.Tensor) -> torch.Tensor:
             return torch.add(_ONE, self._uniform(part) if key is None else _by_value(part, key), alpha=amount)
