@@ -10,6 +10,7 @@ Only verdicts count, so no failure is shrunk and no repro is run.
 
 import argparse
 import functools
+import os
 from collections import Counter
 from unittest import mock
 
@@ -96,5 +97,7 @@ def main():
 
 
 if __name__ == "__main__":
+    # Triton reads this once, and the suites that use Inductor import it first.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
     torch.set_num_threads(1)
     main()

@@ -83,6 +83,7 @@ def _normalised(norm: Function, *args: Any) -> torch.Tensor:
 
 _WIDE = (torch.float32, torch.float64)
 by_schema("_native_batch_norm_legit_functional batch_norm_update_stats", _batch, dtypes=_WIDE)
+by_schema("_batch_norm_with_update _batch_norm_with_update_functional", _batch, dtypes=_WIDE)
 by_schema("_batch_norm_no_update", _batch, _normalised)
 
 
