@@ -174,6 +174,7 @@ def test_users_text_stays_text_in_a_repro():
     [
         ("tanh", lambda x: x.ndim == 0, "only when: x is 0-d"),
         ("linalg.matrix_power", lambda x, n: n == 0, "only when: argument 2 is 0"),
+        ("repeat_interleave", lambda x, n: isinstance(n, int) and n == 0, "only when: argument 2 is 0"),
     ],
 )
 def test_a_trigger_names_what_is_special_about_the_plainest_call(op, when, trigger):

@@ -42,13 +42,26 @@ def parameters_of(subject: Subject, case: Case) -> dict[int, str]:
 
 def _positional(function: Any, constructed: bool = False) -> list[str]:
     """PyTorch's builtins have no signatures, but it keeps a stand-in with one for each."""
+    packet = None
     with contextlib.suppress(TypeError, ValueError, AttributeError):
         if constructed:
             function = functools.partial(function.forward, None)
         elif inspect.isbuiltin(function) or inspect.ismethoddescriptor(function):
+            packet = getattr(torch.ops.aten, function.__name__, None)
             function = torch.overrides.get_testing_overrides().get(function, function)
-        return [p.name for p in signature_of(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names = [p.name for p in signature_of(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return list(_in_their_places(names, packet)) if packet else names
     return []
+
+
+def _in_their_places(names: list[str], packet: Any) -> Iterator[str]:
+    """Some stand-ins leave out a parameter. Their names are wrong from the first that every schema has further on."""
+    schemas = [[each.name for each in private.parameters(getattr(packet, name))] for name in packet.overloads()]
+    for position, name in enumerate(names):
+        places = [schema.index(name) for schema in schemas if name in schema]
+        if position and places and min(places) > position:
+            return
+        yield name
 
 
 def names_for(case: Case, parameters: dict[int, str]) -> dict[str, str]:
