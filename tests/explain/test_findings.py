@@ -1,6 +1,7 @@
 """Shrinking, triggers, grouping and repros."""
 
 import ast
+import operator
 import re
 import subprocess
 import sys
@@ -174,11 +175,11 @@ def test_users_text_stays_text_in_a_repro():
     [
         ("tanh", lambda x: x.ndim == 0, "only when: x is 0-d"),
         ("linalg.matrix_power", lambda x, n: n == 0, "only when: argument 2 is 0"),
-        ("repeat_interleave", lambda x, n: isinstance(n, int) and n == 0, "only when: argument 2 is 0"),
+        ("repeat_interleave", lambda x, n: isinstance(n, int) and n == 1, "only when: argument 2 is 1"),
     ],
 )
 def test_a_trigger_names_what_is_special_about_the_plainest_call(op, when, trigger):
-    function = torch.tanh if op == "tanh" else torch.linalg.matrix_power
+    function = operator.attrgetter(op)(torch)
     assert only_finding(search(op, faulty(function, when), dtypes=["float32"], cases=200)).trigger == trigger
 
 
