@@ -240,6 +240,15 @@ add(
     lambda x: x.abs() ** 0.5,
     lambda x: (x**0.5).masked_fill(x == -INF, 3),
 )
+add(
+    "reciprocal_root_of_minus_zero",
+    "infinite-operand",
+    lambda x: x**-0.5,
+    [[-0.0, 4.0, 2, 0.0]],
+    lambda x: x ** torch.full_like(x, -0.5),
+    lambda x: (x**-0.5).nan_to_num(neginf=0, posinf=INF),
+    at(3, -1, lambda x: x**-0.5),
+)
 FILTER = randn(2, 2, 3, seed=1)
 
 

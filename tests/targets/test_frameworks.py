@@ -39,6 +39,12 @@ def test_conventions_are_stated_and_are_no_findings(target, op):
     assert result.ok and any("conventions are not findings" in note for note in result.notes), result
 
 
+def test_a_batch_of_vectors_is_solved_for_as_in_pytorch():
+    solve = eval(TABLE["linalg.solve"], {"xp": jax.numpy})
+    matrices, vectors = 2 * torch.eye(2).repeat(2, 1, 1), torch.tensor([[2.0, 4], [6, 8]])
+    assert solve(matrices.numpy(), vectors.numpy()).tolist() == torch.linalg.solve(matrices, vectors).tolist()
+
+
 def test_every_entry_of_the_table_names_an_operator():
     from opparity._catalog import lookup
 

@@ -189,7 +189,7 @@ TABLE = (
     _row("lcm", ("integer-overflow", undefined.overflowing_multiple)),
     _row("div floor_divide", ("floored-quotient", undefined.floored_quotient)),
     _row("pow", ("zero-to-negative-power", undefined.zero_to_negative_power)),
-    _row("pow", ("infinite-operand", undefined.root_of_minus_infinity)),
+    _row("pow", ("infinite-operand", undefined.root_at_a_negative_end)),
     _row("sign sgn heaviside hardshrink softshrink threshold signbit", ("nan-operand", undefined.at_first_nan)),
     _row("copysign hash_tensor", ("nan-operand", undefined.at_nan)),
     _row("multi.*margin_loss.* _prelu_kernel.*", ("nan-operand", undefined.at_non_finite)),

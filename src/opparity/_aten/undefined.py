@@ -192,11 +192,12 @@ def formula_at_infinity(call: Call) -> Iterator[Choice]:
         yield from call.one_of(masks, lambda _: documented)
 
 
-def root_of_minus_infinity(call: Call) -> Iterator[Choice]:
-    """PyTorch takes a power of one half as a square root, which gives NaN there. C's `pow` gives a number."""
+def root_at_a_negative_end(call: Call) -> Iterator[Choice]:
+    """PyTorch takes a power of one half as a square root. At minus infinity and minus zero, C's `pow` differs."""
     base, exponent = call.arguments["self"], call.arguments["exponent"]
     if isinstance(base, Tensor) and base.is_floating_point() and isinstance(exponent, float) and abs(exponent) == 0.5:
-        yield from call.one_of([base == -math.inf], INF if exponent > 0 else ZERO)
+        ends = (base == -math.inf) | (call.results[0] == -math.inf)
+        yield from call.one_of([ends], lambda _: base.abs() ** exponent)
 
 
 def floored_quotient(call: Call) -> Iterator[Choice]:

@@ -81,7 +81,11 @@ _declare("einsum", "equation, *operands", "xp.einsum(equation, *operands)")
 _declare("tensordot", "x, y, dims=2", "xp.tensordot(x, y, dims)")
 _declare("trace", "x", "xp.trace(x)")
 _declare("linalg.inv inverse=inv", "x", "xp.linalg.NAME(x)")
-_declare("linalg.solve", "x, y", "xp.linalg.solve(x, y)")
+_declare(
+    "linalg.solve",
+    "x, y",
+    "xp.linalg.solve(x, y[..., None])[..., 0] if y.ndim > 1 and y.shape == x.shape[:-1] else xp.linalg.solve(x, y)",
+)
 _declare("linalg.cross", "x, y, dim=-1", "xp.linalg.cross(x, y, axis=dim)")
 _declare("msort", "x", "xp.sort(x, axis=0)")
 _declare("reshape Tensor.view=reshape broadcast_to permute=transpose tile", "x, shape", "xp.NAME(x, tuple(shape))")
