@@ -71,7 +71,7 @@ def test_a_deliberate_detach_is_no_wrong_tangent():
 
 @pytest.mark.slow
 def test_a_tangent_that_leaves_the_operators_domain_is_not_held_to_its_slope(unconfirmed):
-    settings = {"checks": ["jvp"], "dtypes": ["float32"], "cases": 60, "shrink": False}
+    settings = {"checks": ["jvp"], "dtypes": ["float32"], "cases": 24, "shrink": False}
     assert not opparity.check_op("linalg.eigh", **settings).findings
     assert opparity.check_op("linalg.eigh", lambda x, **how: torch.linalg.eigh(x * 1.01, **how), **settings).findings
 

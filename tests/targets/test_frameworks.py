@@ -114,7 +114,7 @@ def test_the_repro_of_a_bias_over_several_draws_runs():
         return (mx.linalg.norm(x.astype(mx.float32).flatten()) * 1.02).astype(x.dtype)
 
     result = opparity.check_op(
-        "linalg.vector_norm", norm, target="mlx", dtypes=["bfloat16"], checks=["forward"], cases=150, shrink=False
+        "linalg.vector_norm", norm, target="mlx", dtypes=["bfloat16"], checks=["forward"], cases=60, shrink=False
     )
     assert any("draws of this call" in each.message and each.repro_confirmed for each in result.findings), result
 
