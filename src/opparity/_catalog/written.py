@@ -16,6 +16,8 @@ Function = Callable[..., Any]
 Values = Callable[[Draw], Mapping[str, Any]]
 """Draws the arguments of several overloads, by the names that their schemas give them."""
 
+WIDE = (torch.float32, torch.float64)
+"""For the kernels that have no half precision on the CPU, or are not checked in it."""
 REGISTRY: dict[str, Op] = {}
 
 

@@ -8,11 +8,10 @@ import torch
 from opparity._cases.case import Domain
 from opparity._cases.draw import Arguments, Draw, between, call
 from opparity._catalog.op import COMPLEX, FLOATS, INTEGERS
-from opparity._catalog.written import Function, by_schema, kernel
+from opparity._catalog.written import WIDE, Function, by_schema, kernel
 
 _NO_GRADIENT = Domain(grad=False)
 _MILD = Domain(mild=True, grad=False)
-_WIDE = (torch.float32, torch.float64)
 _NUMBERS = (*FLOATS, *INTEGERS)
 
 
@@ -57,10 +56,10 @@ def _glu_tangents(d: Draw) -> Arguments:
     return call(*(d.tensor(shape, _MILD) for shape in (whole, half, whole, half, whole)), axis)
 
 
-by_schema("_add_relu.Tensor _add_relu_.Tensor", _add_relu, dtypes=_WIDE)
-by_schema("_add_relu.Scalar _add_relu_.Scalar", lambda d: _add_relu(d, scalar=True), dtypes=_WIDE)
+by_schema("_add_relu.Tensor _add_relu_.Tensor", _add_relu, dtypes=WIDE)
+by_schema("_add_relu.Scalar _add_relu_.Scalar", lambda d: _add_relu(d, scalar=True), dtypes=WIDE)
 kernel("_addmm_activation", _addmm_activation)
-kernel("_compute_linear_combination", _linear_combination, dtypes=_WIDE)
+kernel("_compute_linear_combination", _linear_combination, dtypes=WIDE)
 by_schema("_foreach_addcmul.Tensor _foreach_addcmul_.Tensor", _scaled_products)
 by_schema("_foreach_addcdiv.Tensor _foreach_addcdiv_.Tensor", _scaled_products)
 kernel("linalg__powsum", _sum_of_powers)
@@ -83,8 +82,8 @@ def _real_spectrum(eigvals: Function, x: torch.Tensor) -> torch.Tensor:
     return eigvals(x).real.sort(-1).values
 
 
-kernel("_cholesky_solve_helper", _factored_system, dtypes=_WIDE)
-kernel("_linalg_eigvals", lambda d: call(_square(d, "symmetric")), _real_spectrum, (*_WIDE, *COMPLEX))
+kernel("_cholesky_solve_helper", _factored_system, dtypes=WIDE)
+kernel("_linalg_eigvals", lambda d: call(_square(d, "symmetric")), _real_spectrum, (*WIDE, *COMPLEX))
 
 
 def _running_extreme(d: Draw) -> dict[str, Any]:
@@ -134,6 +133,6 @@ by_schema("_cummax_helper _cummin_helper", _running_extreme, _gathered, _NUMBERS
 by_schema("scatter.reduce scatter_.reduce scatter_.value_reduce", _scatter)
 kernel("searchsorted.Scalar", _search, dtypes=_NUMBERS)
 kernel("unique_dim_consecutive", _repeated_slices, dtypes=INTEGERS)
-by_schema("range range.step", _closed_range, dtypes=(*_WIDE, torch.int64, torch.int32))
+by_schema("range range.step", _closed_range, dtypes=(*WIDE, torch.int64, torch.int32))
 kernel("_pack_padded_sequence", _padded_sequences)
 kernel("_is_all_true _is_any_true", lambda d: call(d.tensor(d.shape())), dtypes=(torch.bool,))

@@ -7,10 +7,9 @@ import torch
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import Arguments, Draw, call
-from opparity._catalog.written import Function, dense, kernel
+from opparity._catalog.written import WIDE, Function, dense, kernel
 
 _PADDED = Domain(mild=True, grad=False, contiguous=True)
-_WIDE = (torch.float32, torch.float64)
 
 
 def _batch(d: Draw) -> Arguments:
@@ -116,7 +115,7 @@ def _after_a_product(backward: Function, x: torch.Tensor, lengths: list[int], gr
     return dense(backward(_nested(grad, lengths), _nested(x, lengths), others, [True] * 2))
 
 
-kernel("_nested_select_backward", _batch, _after_a_selection, _WIDE)
-kernel("_nested_sum_backward", _batch, _after_a_sum, _WIDE)
-kernel("linear_backward", _batch_and_gradient, _after_a_linear, _WIDE)
-kernel("matmul_backward", _batch_and_gradient, _after_a_product, _WIDE)
+kernel("_nested_select_backward", _batch, _after_a_selection, WIDE)
+kernel("_nested_sum_backward", _batch, _after_a_sum, WIDE)
+kernel("linear_backward", _batch_and_gradient, _after_a_linear, WIDE)
+kernel("matmul_backward", _batch_and_gradient, _after_a_product, WIDE)

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from opparity._cases.case import Domain
 from opparity._cases.draw import Arguments, Draw, between, call
 from opparity._catalog.op import FLOATS, INTEGERS
-from opparity._catalog.written import by_schema, kernel
+from opparity._catalog.written import WIDE, by_schema, kernel
 
 _CONCENTRATION = between(0.5, 8, strict=True, mild=True, grad=False)
-_WIDE = (torch.float32, torch.float64)
 
 
 def _factory(d: Draw) -> dict[str, Any]:
@@ -42,4 +39,4 @@ by_schema("randint_like.generator randint_like.low_generator_dtype", _factory, d
 by_schema("randint_like.Tensor_generator", _bound_in_a_tensor, dtypes=_WHOLE)
 by_schema("bernoulli.Tensor bernoulli_.Tensor", lambda d: _trials(d, each=True))
 by_schema("bernoulli.p", lambda d: _trials(d, each=False))
-kernel("_standard_gamma _sample_dirichlet", _concentrations, dtypes=_WIDE)
+kernel("_standard_gamma _sample_dirichlet", _concentrations, dtypes=WIDE)

@@ -8,11 +8,10 @@ import torch
 from opparity._cases.case import Domain
 from opparity._cases.draw import Draw
 from opparity._catalog.windows import lengths
-from opparity._catalog.written import by_schema
+from opparity._catalog.written import WIDE, by_schema
 
 _INCOMING = Domain(mild=True, grad=False)
 _BUDGET = 40_000
-_WIDE = (torch.float32, torch.float64)
 
 
 def _image(d: Draw, rank: int) -> tuple[int, ...]:
@@ -56,9 +55,9 @@ def _sampling(d: Draw) -> dict[str, Any]:
     }
 
 
-by_schema("_upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward", partial(_resizing, rank=2), dtypes=_WIDE)
+by_schema("_upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward", partial(_resizing, rank=2), dtypes=WIDE)
 by_schema(
-    "_upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward", partial(_resizing, rank=2, corners=False), dtypes=_WIDE
+    "_upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward", partial(_resizing, rank=2, corners=False), dtypes=WIDE
 )
 by_schema("upsample_linear1d upsample_linear1d_backward", partial(_resizing, rank=1))
 for _rank in (1, 2, 3):

@@ -7,11 +7,10 @@ import torch
 
 from opparity._cases.case import Domain, Tensor
 from opparity._cases.draw import Arguments, Draw, call
-from opparity._catalog.written import Function, converting, dense, kernel
+from opparity._catalog.written import WIDE, Function, converting, dense, kernel
 
 _FINITE = Domain(finite=True, mild=True, grad=False, contiguous=True)
 """A stored zero times an infinity is NaN, and an absent one is not."""
-_WIDE = (torch.float32, torch.float64)
 
 
 def _thinned(x: torch.Tensor) -> torch.Tensor:
@@ -191,14 +190,14 @@ def _on_one_pattern(backward: Function, incoming: torch.Tensor, output: torch.Te
     return dense(backward(grad, output.sparse_mask(grad), axis, grad))
 
 
-kernel("_sparse_csr_sum.dim_dtype _sparse_csr_prod.dim_dtype", _reduced, _CSR, _WIDE)
+kernel("_sparse_csr_sum.dim_dtype _sparse_csr_prod.dim_dtype", _reduced, _CSR, WIDE)
 kernel("native_norm", lambda d: call(_matrix(d), d.pick(2, 1, 3)), _COO)
 kernel("native_norm.ScalarOpt_dim_dtype", lambda d: call(_matrix(d), d.pick(2, 1, 3), [0, 1], False, None), _COO)
-kernel("hspmm", _product, _COO, _WIDE)
-kernel("sparse_sampled_addmm", _sampled, _CSR, _WIDE)
+kernel("hspmm", _product, _COO, WIDE)
+kernel("sparse_sampled_addmm", _sampled, _CSR, WIDE)
 kernel("_sparse_mask_projection", _two, converting(_coo, _coo))
-kernel("_sparse_mm_reduce_impl", _reduced_product, _values_only, _WIDE)
-kernel("_sparse_mm_reduce_impl_backward", _product_gradient, _without_workspace, _WIDE)
-kernel("_sparse_sum_backward", _sum_gradient, _after_a_sum, _WIDE)
-kernel("_sparse_softmax_backward_data", lambda d: _softmax_gradient(d, 0, 1), _on_one_pattern, _WIDE)
-kernel("_sparse_log_softmax_backward_data", lambda d: _softmax_gradient(d, -8, 0), _on_one_pattern, _WIDE)
+kernel("_sparse_mm_reduce_impl", _reduced_product, _values_only, WIDE)
+kernel("_sparse_mm_reduce_impl_backward", _product_gradient, _without_workspace, WIDE)
+kernel("_sparse_sum_backward", _sum_gradient, _after_a_sum, WIDE)
+kernel("_sparse_softmax_backward_data", lambda d: _softmax_gradient(d, 0, 1), _on_one_pattern, WIDE)
+kernel("_sparse_log_softmax_backward_data", lambda d: _softmax_gradient(d, -8, 0), _on_one_pattern, WIDE)

@@ -6,7 +6,7 @@ import torch
 
 from opparity._cases.case import Domain
 from opparity._cases.draw import Draw, between
-from opparity._catalog.written import Function, by_schema
+from opparity._catalog.written import WIDE, Function, by_schema
 
 # The fused kernels walk all their tensors by one offset.
 _STATE = Domain(mild=True, grad=False, contiguous=True)
@@ -81,9 +81,8 @@ def _normalised(norm: Function, *args: Any) -> torch.Tensor:
     return norm(*args)[0]
 
 
-_WIDE = (torch.float32, torch.float64)
-by_schema("_native_batch_norm_legit_functional batch_norm_update_stats", _batch, dtypes=_WIDE)
-by_schema("_batch_norm_with_update _batch_norm_with_update_functional", _batch, dtypes=_WIDE)
+by_schema("_native_batch_norm_legit_functional batch_norm_update_stats", _batch, dtypes=WIDE)
+by_schema("_batch_norm_with_update _batch_norm_with_update_functional", _batch, dtypes=WIDE)
 by_schema("_batch_norm_no_update", _batch, _normalised)
 
 
@@ -103,5 +102,5 @@ def _of_logits(loss: Function, logits: torch.Tensor, *args: Any) -> torch.Tensor
     return loss(logits.log_softmax(-1), *args)[0]
 
 
-by_schema("_ctc_loss", lambda d: _transcripts(d, list), _of_logits, _WIDE)
-by_schema("_ctc_loss.Tensor", lambda d: _transcripts(d, d.constant), _of_logits, _WIDE)
+by_schema("_ctc_loss", lambda d: _transcripts(d, list), _of_logits, WIDE)
+by_schema("_ctc_loss.Tensor", lambda d: _transcripts(d, d.constant), _of_logits, WIDE)
