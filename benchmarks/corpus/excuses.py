@@ -194,6 +194,17 @@ add(
     lambda x: x + 0,
     at((1, 2), NAN, lambda x: x + 0),
     at((0, 1), 3, lambda x: x + 0),
+    at((0, 1), NAN, lambda x: x + 0),
+    at(0, NAN, lambda x: x + 0),
+    lambda x: x.nan_to_num(1),
+)
+add(
+    "top_k_without_its_nan",
+    "nan-order",
+    lambda x: x.topk(2).values,
+    [[[1.0, NAN, 3, 2], [1, 2, 3, 4], [8, 7, 6, 5]]],
+    lambda x: x.nan_to_num(-INF).topk(2).values,
+    at(0, NAN, lambda x: x.topk(2).values),
 )
 add(
     "sorted_nan_before_an_infinity",

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from corpus_files import load
 
 import opparity
 from opparity._targets import registry
@@ -303,3 +304,32 @@ def test_a_gradient_may_go_to_where_a_fractional_window_lies_in_a_wider_dtype(fa
 
     result = opparity.check(wide, torch.ones(1, 1, 1, 200).bfloat16(), reference=pool, checks=["gradient"])
     assert (result.status in SPARED) == spared, result
+
+
+def kernel(name):
+    return getattr(load("precision.kernels"), name)
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.02, "fail")])
+@pytest.mark.parametrize(
+    ("dtype", "tile", "channels", "size"), [(torch.float32, 4, 1, 1), (torch.float16, 2, 32, 4e-5)], ids=str
+)
+def test_winograds_method_may_have_one_channel_or_subnormal_weights(dtype, tile, channels, size, factor, expected):
+    dice = torch.Generator().manual_seed(0)
+    x, w = torch.randn(1, channels, 16, 16, generator=dice) - 1, torch.randn(9, channels, 3, 3, generator=dice) * size
+    winograd = kernel("winograd")
+    assert status(lambda x, w: winograd(x, w, tile) * factor, kernel("conv_ref"), x.to(dtype), w.to(dtype)) == expected
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.0001, "fail")])
+def test_a_convolution_by_fft_may_have_one_tap(factor, expected):
+    x, fft = torch.tensor([[[2e-4, 5.0, -3.0, 1e-3]]]), kernel("fftconv")
+    assert status(lambda x, w: fft(x, w) * factor, F.conv1d, x, torch.ones(1, 1, 1)) == expected
+
+
+@pytest.mark.parametrize(("scale", "spared"), [(0.125, True), (0.25, False)])
+def test_each_large_score_of_a_fused_attention_may_round_its_own_way(scale, spared):
+    q, k, v = torch.randn(3, 1, 8, 32, 64, generator=torch.Generator().manual_seed(0))
+    inputs = (q.round() + 2).bfloat16(), (k / 2 - 3).bfloat16(), v.bfloat16()
+    found = status(lambda q, k, v: (q @ k.mT * scale).softmax(-1) @ v, F.scaled_dot_product_attention, *inputs)
+    assert (found in SPARED) == spared

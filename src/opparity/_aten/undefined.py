@@ -37,6 +37,8 @@ class Choice(NamedTuple):
     """If not, the variants only show which elements may hold anything at all."""
     complete: bool = True
     """Whether every element that can change does so in some variant."""
+    nans: tuple[int, int] | None = None
+    """The fewest and the most NaNs that the first result may hold."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ def at_non_finite(call: Call) -> Iterator[Choice]:
 
 
 def sorted_nan(call: Call) -> Iterator[Choice]:
-    """A row that holds a NaN may come out in any order, but it holds only values from its own range.
+    """A row that holds a NaN may come out in any order, but with its own NaNs and values from its own range.
 
     A composite that sorts, such as nanquantile, may have a rule for NaN of its own.
     """
@@ -163,7 +165,10 @@ def sorted_nan(call: Call) -> Iterator[Choice]:
         present = [by_row(end.where((call.first == end).any(axis, keepdim=True), math.nan)) for end in extremes]
         yield from call.one_of(masks, NAN, *(lambda _, end=end: end for end in present))
         # Nor does one show in the middle of equal numbers, where a NaN may land too.
-        yield from call.one_of([rows], NAN)
+        counts, length = call.first.isnan().sum(axis), call.first.size(axis) if call.first.ndim else 1
+        kept = values.numel() // counts.numel()
+        nans = int((counts - (length - kept)).clamp(min=0).sum()), int(counts.clamp(max=kept).sum())
+        yield from (choice._replace(nans=nans) for choice in call.one_of([rows], NAN))
         yield from call.anything([None, *masks[1:]])
 
 

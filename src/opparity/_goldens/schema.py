@@ -83,6 +83,7 @@ class Excuse(_Record, frozen=True):
     above: Key = ""
     non_finite: Key = ""
     keeps_total: bool = False
+    nans: tuple[int, int] | None = None
 
 
 class Slope(_Record, frozen=True):

@@ -103,9 +103,8 @@ def _bounds(evidence: Evidence, slot: Slot, eager: torch.Tensor, writer: Writer)
 
 def _excuse(excuse: Excuse, writer: Writer) -> schema.Excuse:
     bits = writer.add(excuse.non_finite).data if excuse.non_finite.any() else ""
-    return schema.Excuse(
-        excuse.rule, writer.add_bound(excuse.below), writer.add_bound(excuse.above), bits, excuse.keeps_total
-    )
+    bounds = writer.add_bound(excuse.below), writer.add_bound(excuse.above)
+    return schema.Excuse(excuse.rule, *bounds, bits, excuse.keeps_total, excuse.nans)
 
 
 def _generator(reference: LiveReference, writer: Writer) -> schema.Random | None:

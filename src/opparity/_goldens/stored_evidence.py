@@ -66,7 +66,7 @@ class StoredEvidence(Evidence):
             yield from self._from_flags(slot)
         for each in self._bounds(slot).excuses:
             below, above, bits = (self._tensor(slot, key) for key in (each.below, each.above, each.non_finite))
-            yield Excuse(each.rule, below, above, bits.to(torch.uint8), each.keeps_total)
+            yield Excuse(each.rule, below, above, bits.to(torch.uint8), each.keeps_total, each.nans)
 
     def slope(self, slot: Slot) -> Slope | None:
         bounds = self._example.values[slot].bounds

@@ -39,6 +39,8 @@ class Excuse(NamedTuple):
     """Bits for the values NaN, infinity and minus infinity."""
     keeps_total: bool = False
     """The rule moves amounts between elements, so their sum must stay."""
+    nans: tuple[int, int] | None = None
+    """The rule moves NaNs between elements, and this is the fewest and the most that there may be."""
 
     @classmethod
     def within(cls, rule: str, allowance: torch.Tensor) -> "Excuse":
@@ -77,6 +79,8 @@ class Excuse(NamedTuple):
         reach = self.above if exact.is_complex() else torch.where(error < 0, self.below, self.above)
         close = (reach > 0) & (reach.isinf() | (error.abs() <= allowed + reach))
         if self.keeps_total and error[self.touched].sum().abs() > allowed[self.touched].sum():
+            return torch.zeros_like(close)
+        if self.nans and not self.nans[0] <= values.isnan().sum() <= self.nans[1]:
             return torch.zeros_like(close)
         return torch.where(values.isfinite(), close, bits_of(values) & self.non_finite > 0)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from opparity._aten.precision import rms
+from opparity._aten.precision import accumulator, rms, unit
 from opparity._aten.undefined import Arguments, Results
 from opparity._cases.case import leaves
 from opparity._reference.tape import Node
@@ -50,17 +50,34 @@ def cancelling(node: Node, arguments: Arguments) -> Sizes:
     return {0: size} | of_grid if arguments.get("interpolation_mode") == _BICUBIC else of_grid
 
 
-def transformed(arguments: Arguments, results: Results, inner: float, wide: float) -> Sizes:
+def transformed(arguments: Arguments, results: Results, inner: float, dtype: torch.dtype) -> Sizes:
     """The error of a convolution by FFT or Winograd's method, which is in proportion to the whole map.
 
-    `inner` is the unit that transformed tiles are rounded to, and `wide` that of the arithmetic.
+    `inner` is the unit that transformed tiles are rounded to, and `dtype` that of the result.
     """
     weight = arguments.get("weight")
     steps = [*arguments.get("stride", ()), *arguments.get("dilation", ())]
-    if weight is None or math.prod(weight.shape[2:]) < 3 or any(step != 1 for step in steps):
+    if weight is None or any(step != 1 for step in steps):
         return {}
+    wide = unit(accumulator(dtype))
     amount = _FFT_ROUNDINGS * wide
-    if weight.ndim > 3 and set(weight.shape[2:]) <= {3, 5} and weight.size(1) > 1:
+    depthwise = weight.size(1) == 1 and arguments.get("groups", 1) > 1
+    if weight.ndim > 3 and set(weight.shape[2:]) <= {3, 5} and not depthwise:
         amount = max(_WINOGRAD_ROUNDINGS * inner, _WIDE_WINOGRAD_ROUNDINGS * wide)
     maps = {place: values for place, values in enumerate(results[:2]) if values is not None and values.ndim > 2}
-    return {place: amount * rms(values, tuple(range(2, values.ndim))) for place, values in maps.items()}
+    sizes = {place: rms(values, tuple(range(2, values.ndim))) for place, values in maps.items()}
+    image = leaves(arguments, torch.Tensor)[0]
+    if arguments.get("transposed") is False and "grad_output" not in arguments and image.numel() and weight.numel():
+        sizes[0] = torch.maximum(sizes[0], _terms(image, weight, arguments["groups"], dtype))
+    return {place: amount * size for place, size in sizes.items()}
+
+
+def _terms(image: torch.Tensor, weight: torch.Tensor, groups: int, dtype: torch.dtype) -> torch.Tensor:
+    """The size that each map would have if its terms did not cancel more than chance has it."""
+    axes = tuple(range(2, image.ndim))
+    taps = math.prod(map(min, image.shape[2:], weight.shape[2:]))
+    # A subnormal operand is rounded as coarsely as the smallest normal ones are.
+    factors = (rms(values, axes) for values in (image, weight))
+    first, second = (size.where(size == 0, size.clamp(min=2 * torch.finfo(dtype).tiny)) for size in factors)
+    powers = torch.conv1d(first.square().flatten(2), second.square().flatten(2), groups=groups)
+    return (powers * taps).sqrt().view(len(image), len(weight), *[1] * len(axes))

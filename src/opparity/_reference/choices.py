@@ -1,5 +1,6 @@
 """Finds what each operator of a tape leaves open, and follows it to the values that depend on it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -38,14 +39,18 @@ class Audit:
                 self._found[id(node)] = results, choices
         return results
 
-    def runs(self, nodes: Sequence[Node], run: Callable[[Hook], torch.Tensor]) -> Iterator[tuple[str, Choice]]:
-        """For each rule that these nodes meet, the variants of the one value that `run` replays."""
+    def runs(
+        self, value: Ref, nodes: Sequence[Node], run: Callable[[Hook], torch.Tensor]
+    ) -> Iterator[tuple[str, Choice]]:
+        """For each rule that the nodes behind a value meet, its variants. `run` replays it."""
         groups: dict[tuple[str, bool], dict[int, list[Results]]] = defaultdict(lambda: defaultdict(list))
-        partial = set()
+        partial, nans = set(), {}
         for node in nodes:
             for rule, choice in self._found.get(id(node), ((), ()))[1]:
                 groups[rule, choice.bounded][id(node)] += choice.variants
                 partial |= set() if choice.complete else {rule}
+                if choice.nans and node is nodes[-1] and _is_all_of(value, node.results[0]):
+                    nans[rule] = choice.nans
         for (rule, bounded), variants in groups.items():
             values = []
             for turn in range(max(map(len, variants.values()))):
@@ -53,7 +58,7 @@ class Audit:
                     values.append([run(self._varying(variants, turn))])
                 except Diverged:
                     continue
-            yield rule, Choice(values, bounded, rule not in partial)
+            yield rule, Choice(values, bounded, rule not in partial, nans.get(rule))
 
     def _varying(self, variants: Mapping[int, list[Results]], turn: int) -> Hook:
         def hook(node: Node, arguments: Arguments, evaluate: Evaluate) -> Results:
@@ -77,6 +82,10 @@ def spreading_nan(node: Node, arguments: Arguments, evaluate: Evaluate) -> Resul
     for operand in leaves(private.without_outs(node.op, arguments), torch.Tensor):
         results = [results[0].masked_fill(operand.isnan(), torch.nan)]
     return results
+
+
+def _is_all_of(value: Ref, result: Ref | None) -> bool:
+    return result is not None and value.storage == result.storage and math.prod(value.shape) == math.prod(result.shape)
 
 
 def _call(node: Node, arguments: Arguments, results: Results, returned: bool) -> Call:

@@ -180,7 +180,7 @@ def _followed(rule: str, slot: Slot, exact: torch.Tensor, choice: Choice) -> Exc
         reach, mixed = Excuse.up_to(rule, exact, [*runs, exact.where(~moved, 0)]), moved * _TIE_MARGIN * gained
         return Excuse(rule, reach.below + mixed, reach.above + mixed, Excuse.anything(rule, moved).non_finite)
     if rule != "ties":
-        return Excuse.up_to(rule, exact, runs)
+        return Excuse.up_to(rule, exact, runs)._replace(nans=choice.nans)
     moves = torch.stack(runs) - exact
     sizes = moves.abs().nan_to_num(0, 0, 0)
     reached = moved if choice.complete or slot.kind == "output" else torch.ones_like(moved)

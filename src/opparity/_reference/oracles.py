@@ -149,8 +149,9 @@ class TapeOracle:
         return any(n.semantics.poles or torch.Tag.dynamic_output_shape in n.op.tags for n in self._behind(slot))
 
     def choices(self, slot: Slot) -> Iterable[tuple[str, Choice]]:
-        nodes = self._behind(slot) if slot in self._refs else []
-        return self._audit.runs(nodes, lambda hook: self._exactly().run([self._refs[slot]], hook)[0])
+        if (ref := self._refs.get(slot)) is None:
+            return ()
+        return self._audit.runs(ref, self._behind(slot), lambda hook: self._exactly().run([ref], hook)[0])
 
     def suspects(self, slot: Slot) -> Iterator[tuple[str, torch.Tensor]]:
         for text, hook in faults.that_fit(self._behind(slot) if slot in self._refs else []):

@@ -136,7 +136,7 @@ class Replay:
         if (error := self._tiling.error(node, arguments, wide_unit, stored)) is not None:
             results[0] = self._noise.absolute(results[0], error)
         if style.inside and style.gain and meaning.kind == "convolution":
-            sizes = algorithms.transformed(arguments, results, self._inner_unit(node), wide_unit)
+            sizes = algorithms.transformed(arguments, results, self._inner_unit(node), self._working(node))
             results = self._with_absolute(results, sizes, 1)
         if style.inside:
             results = self._add_inner_error(node, results)
@@ -242,8 +242,8 @@ class Replay:
                 values = self._round(values, converted)
             if meaning.normalises and name in _FOLDED and self._style.gain:
                 values = self._noise.relative(values, self._inner_unit(node))
-            if name == "query" and inner > _SINGLE and values.numel():
-                # A row's largest scores may be rounded to half precision, which moves them as a factor on it would.
+            if name == "key" and inner > _SINGLE and values.numel():
+                # Each score may be rounded to half precision, which moves it as a factor on its key would.
                 values = values * self._noise.absolute(torch.ones_like(values[..., :1]), 1.5 * inner)
             values = self._noise.relative(values, amount)
             if meaning.dense and inexact(values.dtype):
