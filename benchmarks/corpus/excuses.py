@@ -466,6 +466,21 @@ add(
 )
 
 
+def coshes(x):
+    return torch._foreach_cosh([x[:1], x[1:]])
+
+
+add(
+    "cosh_of_a_list",
+    "early-overflow",
+    coshes,
+    [[1.0, *[89.0] * 64]],
+    None,
+    lambda x: [coshes(x)[0] * INF, coshes(x)[1]],
+    lambda x: [coshes(x)[0], at(0, -INF, lambda x: coshes(x)[1])(x)],
+)
+
+
 def entropy(x):
     return F.binary_cross_entropy(x, torch.full_like(x, 0.5), reduction="none")
 

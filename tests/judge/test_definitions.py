@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from corpus_files import load
 
 import opparity
+from opparity._aten import formulas
 from opparity._targets import registry
 from opparity._targets.base import Script, Target
 
@@ -333,3 +334,25 @@ def test_each_large_score_of_a_fused_attention_may_round_its_own_way(scale, spar
     inputs = (q.round() + 2).bfloat16(), (k / 2 - 3).bfloat16(), v.bfloat16()
     found = status(lambda q, k, v: (q @ k.mT * scale).softmax(-1) @ v, F.scaled_dot_product_attention, *inputs)
     assert (found in SPARED) == spared
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.05, "fail"), (0, "fail")])
+def test_paddings_gradient_may_add_in_half_precision_and_must_hold_every_copy(factor, expected):
+    def pad(x):
+        return F.pad(x, (3, 3), "replicate")
+
+    def gathered(x):
+        result = x[..., torch.arange(-3, x.size(-1) + 3).clamp(0, x.size(-1) - 1)]
+        edge = torch.arange(result.size(-1)) < 4
+        return result + (factor - 1) * edge * (result - result.detach())
+
+    x = torch.randn(8, 16, 6, generator=torch.Generator().manual_seed(0)).half()
+    assert opparity.check(lambda x: gathered(x).half(), x, reference=pad, checks=["gradient"]).status == expected
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.0001, "fail")])
+def test_the_formula_of_glus_second_derivative_excuses_only_rounding(factor, expected):
+    dice, kernel = torch.Generator().manual_seed(0), torch.ops.aten.glu_backward_jvp
+    x, dx, grad, dgrad = (torch.randn(32, width, generator=dice) for width in (16, 16, 8, 8))
+    inputs = torch.ops.aten.glu_backward(grad, x, 1), grad, x, dgrad, dx
+    assert status(lambda *a: formulas.glu_backward_jvp(*a, 1) * factor, lambda *a: kernel(*a, 1), *inputs) == expected

@@ -40,16 +40,19 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
 def _of_operator(op: Any) -> Semantics:
     namespace, _, full = private.op_name(op).partition("::")
     known = table.lookup(name := full.removesuffix("_").removeprefix("_foreach_"))
-    if namespace != "aten" or full.startswith("_foreach_"):
-        # These reuse the manual's names with other arguments.
-        known = replace(known, formula=None, only_formula=False, accurate=None, terms=None, undefined=())
-        known = replace(known, widen=Semantics().widen)
-    if namespace not in ("aten", "prims"):
-        return replace(known, exact=False, pointwise=False, allocates=False, along_axes=True)
     # In-place and out= overloads often lack the tag that their functional form has.
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return replace(known, pointwise=known.pointwise or any(torch.Tag.pointwise in each.tags for each in overloads))
+    known = replace(known, pointwise=known.pointwise or any(torch.Tag.pointwise in each.tags for each in overloads))
+    if namespace != "aten" or full.startswith("_foreach_"):
+        # These reuse the manual's names with other arguments.
+        kept = known.undefined if namespace == "aten" and known.pointwise and not known.formula else ()
+        finders = tuple((rule, undefined.for_each(find)) for rule, find in kept)
+        known = replace(known, formula=None, only_formula=False, accurate=None, terms=None, undefined=finders)
+        known = replace(known, widen=Semantics().widen)
+    if namespace not in ("aten", "prims"):
+        return replace(known, exact=False, pointwise=False, allocates=False, along_axes=True)
+    return known
 
 
 def _depths(

@@ -6,7 +6,7 @@ Each finder takes a `Call` and yields `Choice`s. The table says which operators 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -124,6 +124,19 @@ def _not_finite(values: Tensor) -> Tensor:
 
 def _finite_part(values: Tensor) -> Tensor:
     return values.masked_fill(~values.isfinite(), 0)
+
+
+def for_each(find: Finder) -> Finder:
+    """A pointwise operator's finder, for its `_foreach_` form."""
+
+    def in_lists(call: Call) -> Iterator[Choice]:
+        for place, result in enumerate(result for result in call.results if result is not None):
+            own = {name: v[place] if isinstance(v, list | tuple) else v for name, v in call.arguments.items()}
+            for choice in find(replace(call, arguments=own, results=[result])):
+                before, after = call.results[:place], call.results[place + 1 :]
+                yield choice._replace(variants=[[*before, *variant, *after] for variant in choice.variants])
+
+    return in_lists
 
 
 def at_nan(call: Call) -> Iterator[Choice]:

@@ -30,7 +30,8 @@ def tangents(trial: Trial) -> Mismatch | None:
     transform = trial.case.transform
     if not (trial.plain_eager and transform and transform.has_tangents) or trial.random:
         return None
-    if by_convention(trial.subject):
+    if by_convention(trial.subject) and any(spec.domain.structure for spec in trial.case.arguments.values()):
+        # A tangent's direction would not keep a matrix Hermitian.
         return None
     try:
         return _wrong_tangent(trial)
