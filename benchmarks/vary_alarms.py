@@ -84,7 +84,13 @@ def layers():
 
 def liger():
     os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+    import triton.language as tl
     from liger_kernel import ops
+
+    if interpreted := os.environ["TRITON_INTERPRET"] == "1":
+        # The interpreter has no libdevice.
+        ops.rms_norm.rsqrt = ops.layer_norm.rsqrt = lambda x: tl.rsqrt(x)
+        ops.geglu.tanh = lambda x: 2 * tl.sigmoid(2 * x) - 1
 
     def cross_entropy(logits, labels):
         return ops.LigerCrossEntropyFunction.apply(logits, labels, None)[0]
@@ -101,7 +107,8 @@ def liger():
     contract = {"reference": F.cross_entropy, "overwrites": [0], **once}
     yield "cross_entropy", cross_entropy, [x, torch.tensor([3, 60, -100, 9])], contract
     contract = {"reference": lambda a, b: F.silu(a) * b, "overwrites": [0, 1], **once}
-    yield "swiglu", ops.LigerSiLUMulFunction.apply, [x, y], contract
+    if not interpreted:  # There its scalar argument is a Python float, which has no `to`.
+        yield "swiglu", ops.LigerSiLUMulFunction.apply, [x, y], contract
     contract = {"reference": lambda a, b: F.gelu(a, approximate="tanh") * b, "overwrites": [0, 1], **once}
     yield "geglu", ops.LigerGELUMulFunction.apply, [x, y], contract
     yield "rms_norm", rms_norm, [x, weight], {"reference": lambda x, w: F.rms_norm(x, x.shape[-1:], w, 1e-5)}
