@@ -407,3 +407,19 @@ def test_a_reduction_may_round_the_integers_that_it_converts(op):
 
     assert forward(reduce, None, x).status == "pass"
     assert forward(lambda x: reduce(x) + 1e14, reduce, x).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("ulps", [0, 3, 30, 300, 3000])
+def test_stopping_the_replays_early_changes_no_verdict(monkeypatch, dtype, ulps):
+    def subject(x, w):
+        return (x.double() @ w.double() * (1 + ulps * torch.finfo(dtype).eps / 16)).to(dtype)
+
+    def status():
+        inputs = randn(16, 256, dtype=dtype), randn(256, 16, seed=1, dtype=dtype)
+        return opparity.check(subject, *inputs, reference=torch.mm, checks=["gradient"], shrink=False).status
+
+    early = status()
+    monkeypatch.setattr("opparity._reference.envelope._EARLY_STOPS", ())
+    assert early == status()
+    assert {0: "pass", 3000: "fail"}.get(ulps, early) == early

@@ -80,4 +80,7 @@ def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
         return False
     if left.dtype == torch.complex32 or (left.dtype.itemsize == 1 and left.is_floating_point()):
         left, right = (side.to(torch.complex64) for side in (left, right))
-    return torch.equal(left, right) or bool(((left == right) | ((left != left) & (right != right))).all())
+    if torch.equal(left, right):
+        return True
+    may_hold_nan = (left.is_floating_point() or left.is_complex()) and left.sum().isnan()
+    return bool(may_hold_nan and ((left == right) | ((left != left) & (right != right))).all())

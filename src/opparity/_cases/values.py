@@ -13,7 +13,7 @@ from opparity._cases.structures import STRUCTURES, without_repeats
 
 _PERIOD = 251
 """A prime, so that an index that wraps at a power of two lands on another value."""
-_FEW = 2**16
+_FEW, _MANY = 2**16, 2**19
 _LEAVE_SOFT_BOUNDS = recipes.NON_FINITE | {"ties", "zeros", "near_one", "limits"}
 
 
@@ -46,7 +46,7 @@ def peek(tensor: Tensor) -> torch.Tensor:
 
 def representative(values: torch.Tensor) -> torch.Tensor:
     """All the elements, or of very many an even sample with the smallest and the largest."""
-    if values.numel() <= case.LARGE:
+    if values.numel() <= _MANY:
         return values
     flat = values.reshape(-1)
     ends = torch.stack(flat.aminmax()) if flat.is_floating_point() and flat.itemsize > 1 else flat[-1:]

@@ -69,8 +69,7 @@ class Cut:
             return with_values(plain, _selected(self._values[key], own)) if own else spec
 
         case = replace(whole.case.map(cut), untied=untied, given=False)
-        cotangents = {slot: cut(slot, spec) for slot, spec in whole.cotangents.specs.items()}
-        return LiveReference(self._subject, case, whole.convention, cotangents)
+        return LiveReference(self._subject, case, whole.convention, whole.cotangents.map(case, cut))
 
     def key(self, indices: Indices) -> Hashable:
         """Equal for the windows of two values that are the same call."""

@@ -1,7 +1,7 @@
 """Running the reference: finding a form of the case that it accepts, and a way to call it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,13 +95,13 @@ class LiveReference:
     """The reference's run of one case in working precision, and the means to run it again."""
 
     def __init__(
-        self, subject: Subject, case: Case, convention: CallConvention, cotangents: Mapping[Slot, Tensor] | None = None
+        self, subject: Subject, case: Case, convention: CallConvention, cotangents: Cotangents | None = None
     ) -> None:
         self.case, self.convention, self._subject = case, convention, subject
         self.material = InputBuffers.of(case)
         self._own_case = with_reference_state(subject, case)
         self._own_material = self.material if self._own_case is case else InputBuffers.of(self._own_case)
-        self.cotangents = Cotangents(case, cotangents)
+        self.cotangents = cotangents or Cotangents(case)
         if case.untied:
             # Fused attention does not compare the lengths of its keys and values, and overruns its buffers.
             with sdpa_kernel(SDPBackend.MATH):

@@ -49,6 +49,13 @@ class Cotangents:
                 )
                 self._materials[slot] = InputBuffers({"": self.specs[slot]})
 
+    def map(self, case: Case, change: Callable[[Slot, Tensor], Tensor]) -> "Cotangents":
+        """For another case. Those that stay as they are share their master copies."""
+        specs = {slot: change(slot, spec) for slot, spec in self.specs.items()}
+        other = Cotangents(case, {slot: spec for slot, spec in specs.items() if spec is not self.specs[slot]})
+        other.specs, other._materials = specs, self._materials | other._materials
+        return other
+
     @property
     def values(self) -> dict[Slot, torch.Tensor]:
         """The master copies, which must not be written to."""

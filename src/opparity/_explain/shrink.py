@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import LARGE, Case, Drawn, Tensor
+from opparity._cases.case import Case, Drawn, Tensor
 from opparity._cases.generate import with_recipes
 from opparity._cases.values import allows, peek, values_of, with_values
 from opparity._checks.outcome import GENERAL_MANNERS, OUT_OF_RANGE, Failure, Mismatch
@@ -338,11 +338,11 @@ class Shrinker:
         if spec.ndim == 0:
             return ()
         widest = max((t.shape for t in self.best.case.arguments.values()), key=len)
-        finite = spec.numel > LARGE or values.to(torch.complex128).isfinite().all()
+        finite = self.best.case.large or values.to(torch.complex128).isfinite().all()
         if (len(index) == len(widest) and finite) or self.best.mismatch.shape == widest:
             tail = ((0,) * spec.ndim + index)[-spec.ndim :]
             return tuple(min(i, n - 1) for i, n in zip(tail, spec.shape, strict=True))
-        if spec.numel > LARGE:
+        if self.best.case.large:
             return (0,) * spec.ndim
         row = index if spec.shape[: len(index)] == self.best.mismatch.shape != spec.shape else ()
         size = values[row].to(torch.complex128).abs().nan_to_num(torch.inf, torch.inf)

@@ -57,7 +57,8 @@ class Excuse(NamedTuple):
         below, above, bits = cls.within(rule, torch.zeros(exact.shape, dtype=torch.float64))[1:4]
         origin = _origin(exact)
         for run in runs:
-            moved = differs(run, exact)
+            if not (moved := differs(run, exact)).any():
+                continue
             finite = moved & run.isfinite()
             size = (run - origin).abs().clamp(min=_LEAST_REACH) if inexact(exact.dtype) else moved * torch.inf
             size = (size * _OWN_ROUNDING).where(finite, 0)
@@ -92,7 +93,7 @@ def _origin(exact: torch.Tensor) -> torch.Tensor:
 def bits_of(values: torch.Tensor) -> torch.Tensor:
     if not values.is_floating_point():
         return (~values.isfinite()).to(torch.uint8) * ANY_NON_FINITE
-    return (values.isnan() * _NAN + values.isposinf() * _INF + values.isneginf() * _MINUS_INF).to(torch.uint8)
+    return values.isnan().byte() * _NAN + values.isposinf().byte() * _INF + values.isneginf().byte() * _MINUS_INF
 
 
 class Scatter(NamedTuple):
@@ -162,6 +163,10 @@ class Evidence(ABC):
     @abstractmethod
     def spread(self, slot: Slot, tier: Tier) -> torch.Tensor:
         """The envelope: how far rounding alone moves each element. It is infinite where rounding decides an integer."""
+
+    def least_spreads(self, slot: Slot) -> Iterable[torch.Tensor]:
+        """Lower bounds on the quick envelope that cost less than it does, the cheapest first."""
+        return ()
 
     @abstractmethod
     def scatter(self, slot: Slot, tier: Tier) -> Scatter | None:

@@ -76,8 +76,9 @@ class Excusing:
         explained = torch.zeros_like(self.left)
         for excuse in evidence.excuses(slot):
             self._range = excuse if excuse.rule == "range" else self._range
-            yield excuse.rule, excuse.covers(c.got, c.expected, allowed)
-            explained |= c.eager is not None and excuse.covers(c.eager, c.expected, allowed)
+            if excuse.touched[self.left].any():
+                yield excuse.rule, excuse.covers(c.got, c.expected, allowed)
+                explained |= c.eager is not None and excuse.covers(c.eager, c.expected, allowed)
         if c.eager is not None:
             yield (
                 "eager-wrong",

@@ -107,13 +107,14 @@ def _by_envelope(slot: Slot, c: Comparison, evidence: Evidence, resolve: bool, f
     suspect = tested and (c.error > c.shared_slack).any() and Errors(c).worst() is not None
     if not (resolve or suspect) and (c.error <= c.slack).all():
         return Verdict(judged=c.got.numel())
-    spread = _spread(slot, c, evidence)
+    least = None if resolve else _least_spread(slot, c, evidence, bool(suspect))
+    spread = _spread(slot, c, evidence) if least is None else least
     allowed = c.allowed(spread)
     unjudged, verdict = c.swamped(allowed), Verdict()
     excusing = None if (c.error <= allowed).all() else Excusing(slot, c, spread, evidence)
     if excusing and (deviation := c.deviation(excusing.left, allowed, excusing.scale)):
         return Verdict(replace(deviation, out_of_range=excusing.out_of_range))
-    if suspect and (deviation := _by_distribution(slot, c, evidence, spread, excusing)):
+    if suspect and least is None and (deviation := _by_distribution(slot, c, evidence, spread, excusing)):
         return Verdict(deviation)
     if resolve:
         verdict = Verdict(resolution=_resolution(slot, c, evidence))
@@ -177,6 +178,14 @@ def _resolution(slot: Slot, c: Comparison, evidence: Evidence) -> float | None:
     # The envelope of a single element is a rough estimate, and that of the median among many is not.
     spare = _SPARE + c.got.numel() ** -0.5
     return min((each * spare for each in found if each is not None), default=None)
+
+
+def _least_spread(slot: Slot, c: Comparison, evidence: Evidence, suspect: bool) -> torch.Tensor | None:
+    """A lower bound on the envelope with which the value passes every test already."""
+    for spread in evidence.least_spreads(slot):
+        if (c.error <= c.allowed(spread)).all() and not (suspect and Errors(c, spread).worst()):
+            return spread
+    return None
 
 
 def _spread(slot: Slot, c: Comparison, evidence: Evidence) -> torch.Tensor:

@@ -15,6 +15,7 @@ from opparity._reference.noise import Perturbation
 from opparity._reference.oracles import Oracle
 
 _FIRST_RERUNS, _MORE_RERUNS, _FIRST_INNER_RERUNS, _INNER_RERUNS, _MIRRORED_PAIRS, _SCALAR_RERUNS = 6, 10, 2, 8, 4, 4
+_EARLY_STOPS = (2, 3, 4)
 _LOUD = 10
 _LEGAL_MARGIN = 1.5
 """An element may lie this many times as far off as it does in a legal run."""
@@ -26,8 +27,8 @@ class _Runs:
     """The errors of some reruns, summed up element by element."""
 
     def __init__(self, exact: Values) -> None:
-        self._norms = {slot: torch.zeros((), dtype=torch.float64).expand(value.shape) for slot, value in exact.items()}
-        self.largest, self._counts = dict(self._norms), Counter[Slot]()
+        self.norms = {slot: torch.zeros((), dtype=torch.float64).expand(value.shape) for slot, value in exact.items()}
+        self.largest, self._counts = dict(self.norms), Counter[Slot]()
         self.kept: dict[Slot, list[torch.Tensor]] = defaultdict(list)
         """To three digits, since the judge may ask how they are distributed."""
 
@@ -36,14 +37,14 @@ class _Runs:
             self._counts.update(errors.keys())
             for slot, error in errors.items():
                 size = error.abs()
-                self._norms[slot] = torch.hypot(self._norms[slot], size)
+                self.norms[slot] = torch.hypot(self.norms[slot], size)
                 if keep:
                     self.largest[slot] = torch.maximum(self.largest[slot], size)
                     self.kept[slot] += [] if error.is_complex() else [error.bfloat16()]
         return self
 
     def rms(self, slot: Slot) -> torch.Tensor:
-        return self._norms[slot] / max(self._counts[slot], 1) ** 0.5
+        return self.norms[slot] / max(self._counts[slot], 1) ** 0.5
 
 
 class Envelope:
@@ -54,6 +55,8 @@ class Envelope:
         self._oracle, self._seed = oracle, seed
         self._exact = {slot: oracle.values[slot] for slot in slots}
         self._diverged: set[Slot] = set()
+        self._made = 0
+        """How many of the first reruns."""
         self._kept: dict[Perturbation, Values] = {}
         self._plain, self._inner, self._legal = (_Runs(self._exact) for _ in range(3))
         self._counts: dict[tuple[Slot, Tier], tuple[int, int]] = {}
@@ -61,8 +64,19 @@ class Envelope:
 
     @cached_property
     def quick(self) -> Values:
-        self._plain.add((self._jitter(n, rounded=n % 2 == 1) for n in range(_FIRST_RERUNS)), keep=False)
+        self._rerun_up_to(_FIRST_RERUNS)
         return {slot: self._plain.rms(slot) for slot in self._exact}
+
+    def at_least(self, slot: Slot) -> Iterator[torch.Tensor]:
+        """Rising lower bounds on the quick estimate, as if the reruns that are still to come moved nothing."""
+        for count in _EARLY_STOPS:
+            if self._made <= count:
+                self._rerun_up_to(count)
+                yield self._plain.norms[slot] / _FIRST_RERUNS**0.5
+
+    def _rerun_up_to(self, count: int) -> None:
+        self._plain.add((self._jitter(n, rounded=n % 2 == 1) for n in range(self._made, count)), keep=False)
+        self._made = count
 
     @cached_property
     def with_internals(self) -> Values:

@@ -59,6 +59,9 @@ class LiveEvidence(Evidence):
     def spread(self, slot: Slot, tier: Tier) -> torch.Tensor:
         return getattr(self._envelope(slot), tier)[slot]
 
+    def least_spreads(self, slot: Slot) -> Iterable[torch.Tensor]:
+        return self._envelope(slot).at_least(slot)
+
     def scatter(self, slot: Slot, tier: Tier) -> Scatter:
         return self._envelope(slot).scatter(slot, tier)
 

@@ -86,10 +86,13 @@ class TapeOracle:
     def __init__(
         self, experiment: Experiment, grants: AllowedPrecision, eager: Observation, device: str | None
     ) -> None:
-        staged = _unexpanded(experiment())
-        recorder = Recorder(staged.pure_torch)
+        staged = experiment()
         if not staged.pure_torch:
-            refuse_escapes(experiment().run)
+            refuse_escapes(staged.run)
+            # Its copy of the weights goes before the next is made.
+            del staged
+            staged = experiment()
+        staged, recorder = _unexpanded(staged), Recorder(staged.pure_torch)
         self._inputs = {name: recorder.ref(tensor) for name, tensor in staged.tensors.items()}
         self._cotangents = {slot: recorder.ref(tensor) for slot, tensor in staged.cotangents.items()}
         with engines_off():
