@@ -55,6 +55,21 @@ def test_the_manuals_formula_may_round_as_it_does(subject, reference, inputs):
     assert status(subject, reference, *inputs) == "pass"
 
 
+@pytest.mark.parametrize(("stray", "expected"), [(0, "pass"), (1e-5, "fail")])
+def test_the_gradient_of_the_manuals_logistic_loss_may_cancel_and_no_more(stray, expected):
+    def documented(x, target):
+        return (1 - target) * x - F.logsigmoid(x) + stray * (x - x.detach())
+
+    def reference(x, target):
+        return F.binary_cross_entropy_with_logits(x, target, reduction="none")
+
+    x, target = torch.tensor([-12.0, -16.0, -20.0], requires_grad=True), torch.tensor([0.005, 0, 0])
+    ours, theirs = (torch.autograd.grad(loss(x, target).sum(), x)[0] for loss in (documented, reference))
+    assert not torch.allclose(ours, theirs, rtol=0.1, atol=0)
+    result = opparity.check(lambda x: documented(x, target), x, reference=lambda x: reference(x, target))
+    assert ("fail" if result.findings else "pass") == expected
+
+
 @pytest.mark.parametrize(
     ("subject", "reference", "inputs"),
     [

@@ -38,6 +38,11 @@ def mish(x: Tensor) -> Tensor:
     return x * softplus(x, 1, math.inf).tanh()
 
 
+def logistic_slope(x: Tensor) -> Tensor:
+    """The sigmoid, as the derivative of `x - log(sigmoid(x))` gives it."""
+    return 1 - (-x).sigmoid()
+
+
 def glu_backward_jvp(grad_x: Tensor, _: Tensor, x: Tensor, dgrad: Tensor, dx: Tensor, dim: int) -> Tensor:
     """The product rule on the halves of the gradient: `grad * sigmoid(b)`, and that times `a - glu`."""
     (a, b), (da, db), first = x.chunk(2, dim), dx.chunk(2, dim), grad_x.chunk(2, dim)[0]

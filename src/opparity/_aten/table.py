@@ -290,6 +290,9 @@ TABLE = (
     _row("histc", least_size=lambda arguments: max(abs(arguments.get("min", 0)), abs(arguments.get("max", 0)))),
 )
 
+BACKWARD_FORMULAS = {("BinaryCrossEntropyWithLogitsBackward0", "sigmoid"): formulas.logistic_slope}
+"""For a backward pass that is no single operator: by autograd node and step, what the manual's formula has there."""
+
 
 @functools.cache
 def lookup(name: str) -> Semantics:
