@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from opparity import _torch_private as private
 from opparity._targets.joint_kernels import built_together
+from opparity._torch_private import compilers
 
 
 @pytest.mark.slow
@@ -12,9 +12,9 @@ def test_kernels_between_products_and_in_the_backward_pass_share_one_build(monke
     def chain(x, w):
         return ((x.sin() @ w).tanh() @ w).cos()
 
-    builds, build = [], private.build_cpp_kernel
-    monkeypatch.setattr(private, "build_cpp_kernel", lambda *parts: builds.append(parts[1]) or build(*parts))
-    backend = built_together()(private.inductor_backend({}, False))
+    builds, build = [], compilers.build_cpp_kernel
+    monkeypatch.setattr(compilers, "build_cpp_kernel", lambda *parts: builds.append(parts[1]) or build(*parts))
+    backend = built_together()(compilers.inductor_backend({}, False))
     x, w = torch.randn(2, 5, 5, requires_grad=True).unbind()
     got, expected = torch.compile(chain, backend=backend)(x, w), chain(x, w)
     torch.testing.assert_close(got, expected)

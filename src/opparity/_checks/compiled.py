@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from opparity import _torch_private as private
 from opparity._core.errors import summary
 from opparity._targets.base import Unsupported
+from opparity._torch_private import compilers
 
 _RECOMPILATIONS = 64
 """Every layout and gradient mode takes one, and PyTorch's own limit is 8."""
@@ -19,7 +19,7 @@ class Compilation:
     @contextlib.contextmanager
     def bypassed(self, is_subject: bool) -> Iterator[None]:
         """Makes the user's compiled callables run their eager code."""
-        with private.uncompiled(), private.compiled_calls() as graphs:
+        with compilers.uncompiled(), compilers.compiled_calls() as graphs:
             yield
         self.seen |= is_subject and bool(graphs)
 
@@ -30,15 +30,15 @@ class Compilation:
 
         def forbid_fallback() -> None:
             """Only once it is needed, since this takes longer than a small call."""
-            tests.append(stack.enter_context(private.no_fallback(_RECOMPILATIONS)))
+            tests.append(stack.enter_context(compilers.no_fallback(_RECOMPILATIONS)))
 
-        with contextlib.ExitStack() as stack, private.compiled_calls(forbid_fallback) as graphs:
+        with contextlib.ExitStack() as stack, compilers.compiled_calls(forbid_fallback) as graphs:
             try:
                 yield
             except Exception as error:
                 if any(fell_back(error) for fell_back in tests):
                     raise Unsupported(f"torch.compile would fall back to eager ({summary(error, 100)})") from error
-                if graphs and (cause := private.backend_cause(error)) is not error:
+                if graphs and (cause := compilers.backend_cause(error)) is not error:
                     raise cause from None
                 raise
         if not all(graphs):

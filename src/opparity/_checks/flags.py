@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from opparity import _torch_private as private
+from opparity._torch_private import compilers
 
 Flags = Mapping[str, Any]
 """Values of switches, each by the statement that sets it, with `{!r}` for the value."""
@@ -73,7 +74,7 @@ def neutral() -> Iterator[None]:
 
     What it makes the caller's compiled functions compile is forgotten afterwards.
     """
-    with in_force({_DTYPE: torch.float32}), private.compilations_forgotten():
+    with in_force({_DTYPE: torch.float32}), compilers.compilations_forgotten():
         yield
 
 

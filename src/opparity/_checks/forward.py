@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from opparity import _torch_private as private
 from opparity._cases import tree
 from opparity._cases.case import dtype_name
 from opparity._cases.observation import Observation, Slot, as_tensor, is_numpy
@@ -15,6 +14,7 @@ from opparity._checks.outcome import LEFT_WIDE, SINGLE_PRECISION, Mismatch
 from opparity._checks.trial import Trial
 from opparity._core.text import abridged
 from opparity._core.vocabulary import Check
+from opparity._torch_private import compilers
 
 _IN_FLOAT32 = {torch.float16: LEFT_WIDE, torch.bfloat16: LEFT_WIDE, torch.float64: SINGLE_PRECISION}
 _COMPARABLE = (type(None), bool, int, str, bytes, torch.dtype)
@@ -75,7 +75,7 @@ def _lined_up(trial: Trial, got: Observation, expected: Observation) -> tuple[Ob
 
     one_sided = [slot for slot in (got | expected) if (slot in got) != (slot in expected)]
     one_sided = [s for s in one_sided if tree.is_private(s.name) or (s in got and is_further_attribute(s))]
-    traced = [slot for slot, value in got.items() if private.is_traced(value)]
+    traced = [slot for slot, value in got.items() if compilers.is_traced(value)]
     for slots, reason in ((one_sided, "only one side has it"), (traced, "the target does not return it")):
         if names := [str(slot) for slot in slots if isinstance(expected.get(slot, got.get(slot)), torch.Tensor)]:
             trial.notes.append(f"{abridged(names)} is not compared, because {reason}")

@@ -17,7 +17,7 @@ from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case, outline
 from opparity._cases.observation import as_tensor
 from opparity._cases.transforms import check_of, untransformed
-from opparity._checks import conventions, errors
+from opparity._checks import batching, conventions, errors
 from opparity._checks.assess import assess, digest, failed, first_mismatch
 from opparity._checks.graph import Graph, takes_scalars
 from opparity._checks.outcome import Mismatch, Outcome
@@ -31,7 +31,7 @@ from opparity._core.errors import out_of_memory, summary
 from opparity._core.settings import Settings
 from opparity._core.vocabulary import Check, Convention, Status
 from opparity._reference.oracles import engines_off
-from opparity._targets.base import Died, Refused, Target, Unsupported
+from opparity._targets.base import Died, Target, Unsupported
 from opparity._targets.eager import is_eager, is_plain_eager
 
 Phase = Literal["reference", "compile", "subject", "judge", "fatal"]
@@ -41,7 +41,6 @@ Watch = Callable[[Phase, Sequence[int]], None]
 `fatal` is a subject that may corrupt memory. Nothing that the process does afterwards can be trusted.
 """
 _GRAPHS_KEPT = 8
-_TRIES = 3
 _RERUNS = {Check.RNG, Check.REPEAT}
 """The checks that run the subject again on the values of its graph."""
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
@@ -82,7 +81,8 @@ class Runner:
                     group.append(started)
                 else:
                     groups[started.graph_key].append([started])
-            for batch in self._batches([group for alike in groups.values() for group in alike]):
+            every = [group for alike in groups.values() for group in alike]
+            for batch in batching.batches(every, self._target, self._graphs):
                 outcomes |= self._run_batch(batch, checks)
         outcomes |= {position: replace(outcomes[position], overloads=names) for position, names in reached.items()}
         return [self._plainly(subject, outcomes[position], position, watch) for position in range(len(cases))]
@@ -174,22 +174,6 @@ class Runner:
             return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes)
         return failed(errors.accepted(case, rejection), case)
 
-    def _batches(self, groups: list[list[Pending]]) -> Iterator[list[list[Pending]]]:
-        """Inference and training graphs are compiled differently, and random calls need the stream to themselves."""
-        kinds: dict[Any, list[list[Pending]]] = defaultdict(list)
-        for number, group in enumerate(groups):
-            reference = group[0].reference
-            # Whether a call draws can depend on its values, as rrelu's does.
-            alone = any(member.reference.random for member in group) or group[0].graph_key in self._graphs
-            alone |= _needs_own_graph(group[0].subject, reference.case)
-            takes_gradient = any(tensor.requires_grad for tensor in reference.case.tensors.values())
-            case = reference.case
-            kind = takes_gradient, not case.backward, not case.arguments, not case.transform, self._target.group(case)
-            kinds[number if alone else kind].append(group)
-        size = self._target.batch_size
-        for members in kinds.values():
-            yield from (members[start : start + size] for start in range(0, len(members), size))
-
     def _run_batch(self, groups: list[list[Pending]], checks: frozenset[Check]) -> dict[int, Outcome]:
         """Each round runs the graph on the next case of every group."""
         outcomes: dict[int, Outcome] = {}
@@ -208,14 +192,11 @@ class Runner:
             except Exception as error:
                 left = [[member for member in group if member.position not in outcomes] for group in groups]
                 if len(groups) > 1:
-                    for part in _parts(left, error):
+                    for part in batching.parts(left, error):
                         outcomes |= self._run_batch(part, checks)
                     return outcomes
                 errors_met += 1
-                hopeless = errors_met > turn and (graph is None or _whatever_the_values(error, errors_met))
-                # In a sequence the next call is another call, and so is one whose values give it other shapes.
-                alike = len({_result_shapes(member) for member in (*members, *left[0])}) == 1
-                hopeless &= graph is None or (alike and not members[0].asked.history)
+                hopeless = batching.hopeless(error, errors_met, turn, graph is not None, [*members, *left[0]])
                 affected = left[0] if hopeless else members
                 retry = None if hopeless else self._retry(graph, members, 0, checks)
                 outcomes |= {m.position: self._raised(m, error, checks, retry) for m in affected}
@@ -354,10 +335,6 @@ def _is_own_reference(target: Target, subject: Subject, case: Case) -> bool:
     return is_plain_eager(target) and subject.own_reference and not looped
 
 
-def _needs_own_graph(subject: Subject, case: Case) -> bool:
-    return bool(case.transform and case.transform.outside) or (bool(case.history) and subject.op is None)
-
-
 def _under_autocast(allowed: AllowedPrecision, member: Pending, target: Target) -> AllowedPrecision:
     """Other code than the reference's, or another device, has other steps in half precision."""
     transform = member.asked.transform
@@ -375,24 +352,6 @@ def _is_fatal(subject: Subject, case: Case) -> bool:
 def _returns_tensors(reference: Reference) -> bool:
     """An optimiser's constructor does not, and does none of the work."""
     return any(as_tensor(value) is not None for value in reference.eager.of_kind("output").values())
-
-
-def _result_shapes(member: Pending) -> tuple[object, ...]:
-    return tuple(getattr(value, "shape", None) for value in member.reference.eager.of_kind("output").values())
-
-
-def _whatever_the_values(error: Exception, times: int) -> bool:
-    """Whether a graph that has raised on each draw so far would on the rest. One that is compiled lazily tries anew."""
-    return times >= _TRIES or errors.declined(error) is not None or isinstance(errors.cause_of(error), Died)
-
-
-def _parts(groups: list[list[Pending]], error: Exception) -> list[list[list[Pending]]]:
-    """Each call that the error names by itself, or else halves."""
-    culprits = error.culprits if isinstance(error, Refused) else set()
-    rest = [group for place, group in enumerate(groups) if group and place not in culprits]
-    alone = [[group] for place, group in enumerate(groups) if group and place in culprits]
-    parts = [*alone, rest] if alone else [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
-    return [part for part in parts if part]
 
 
 def _or_error(work: Callable[[], Any]) -> Any:

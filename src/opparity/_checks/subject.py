@@ -20,6 +20,7 @@ from opparity._checks.captured import Captured
 from opparity._checks.compiled import Compilation
 from opparity._core.errors import UsageError
 from opparity._models.files import Binding
+from opparity._torch_private import compilers
 
 Function = Callable[..., Any]
 
@@ -120,7 +121,7 @@ def signature_of(function: Function) -> inspect.Signature:
     if _is_autograd_function(owner) and function.__name__ == "apply":
         takes_context = owner.setup_context is torch.autograd.Function.setup_context
         return inspect.signature(functools.partial(owner.forward, None) if takes_context else owner.forward)
-    function = compiled[0] if (compiled := private.compiled_parts(function)) else function
+    function = compiled[0] if (compiled := compilers.compiled_parts(function)) else function
     return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
 
 
@@ -192,7 +193,7 @@ def _effects(subject: Subject, function: Function, args: Sequence[Any], kwargs: 
     """From one call of a copy of the module. Empty if that fails, which the checks will then report."""
     before = state_of(function)
     try:
-        with torch.inference_mode(False), subject.ambient(), torch.random.fork_rng([]), private.uncompiled():
+        with torch.inference_mode(False), subject.ambient(), torch.random.fork_rng([]), compilers.uncompiled():
             device = next(iter(before.values())).device
             memo = {id(tensor): tensor.detach().to(device, copy=True) for tensor in tree.tensors_in((args, kwargs))}
             twin = copy_of(function, {})
@@ -212,7 +213,7 @@ def _effects(subject: Subject, function: Function, args: Sequence[Any], kwargs: 
 
 def module_of(function: Function) -> torch.nn.Module | None:
     """The module whose state the function runs on: itself, or the owner of a bound method, compiled or not."""
-    if inspect.isfunction(function) and (compiled := private.compiled_parts(function)):
+    if inspect.isfunction(function) and (compiled := compilers.compiled_parts(function)):
         function = compiled[0]
     owner = function.__self__ if inspect.ismethod(function) else function
     return owner if isinstance(owner, torch.nn.Module) else None
@@ -225,12 +226,12 @@ def copy_of(function: Function, memo: dict[int, Any]) -> Function:
     for part in module.modules():
         derived = (value for value in vars(part).values() if isinstance(value, torch.Tensor) and not value.is_leaf)
         memo |= {id(value): value.detach().clone() for value in derived}
-    twin = private.copy_module(module, memo)
+    twin = compilers.copy_module(module, memo)
     if function is module:
         return twin
     method = getattr(twin, function.__name__)
-    needs_compiling = private.compiled_parts(function) and not private.compiled_parts(method)
-    return private.compiled_like(function, method) if needs_compiling else method
+    needs_compiling = compilers.compiled_parts(function) and not compilers.compiled_parts(method)
+    return compilers.compiled_like(function, method) if needs_compiling else method
 
 
 def state_of(function: Function) -> dict[str, torch.Tensor]:

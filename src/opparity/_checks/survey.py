@@ -16,6 +16,7 @@ from opparity._checks.reference import CallConvention, run_reference, stage
 from opparity._checks.registration import CustomCalls
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
+from opparity._torch_private import compilers
 
 _ADDRESSES = ("data_ptr", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__")
 
@@ -29,7 +30,7 @@ class Survey:
 
 def survey(subject: Subject, cases: Sequence[Case], device: str) -> Survey:
     watcher, guards = _Watcher(), _Allocations()
-    with private.compiled_calls() as compiled:
+    with compilers.compiled_calls() as compiled:
         for case in cases:
             # The checks report whatever goes wrong here.
             with contextlib.suppress(Exception):
@@ -40,7 +41,7 @@ def survey(subject: Subject, cases: Sequence[Case], device: str) -> Survey:
                         run = stage(
                             subject, subject.function, case, InputBuffers.of(case), CallConvention(device=device)
                         )
-                    with private.uncompiled(), guards, guards.counting(), watcher:
+                    with compilers.uncompiled(), guards, guards.counting(), watcher:
                         execute_alone(run, case.seed)
     raw = bool(watcher.calls) or watcher.takes_addresses or guards.leaves_memory_empty
     return Survey(bool(watcher.calls), raw and not compiled)

@@ -23,6 +23,7 @@ from opparity._locate import watching
 from opparity._locate.nonfinite import NonFinite, kinds_in
 from opparity._locate.places import Places
 from opparity._locate.trace import Operation, Trace
+from opparity._torch_private import compilers
 
 _ESCAPES = ("numpy", "__array__", "data_ptr", "__dlpack__", "__cuda_array_interface__")
 _HOOKS = ("register_hook",)
@@ -58,7 +59,7 @@ def _trace(run: Run, replayable: bool, whole: set[str]) -> "_Tracer":
     tracer, case = _Tracer(run, replayable, whole), run.case
 
     def forward(*tensors: torch.Tensor) -> list[Any]:
-        with private.uncompiled(), tracer.following():
+        with compilers.uncompiled(), tracer.following():
             if "" in whole:
                 args, kwargs = run.call.build(tensors)
                 return [tracer.record(run.call.function, run.call.function, args, kwargs, "forward")]

@@ -24,6 +24,7 @@ from opparity._core.errors import UsageError, summary
 from opparity._models.files import ModelFile, Port
 from opparity._models.graph import Graph, Node, Place
 from opparity._models.segment import Segment, Standalone
+from opparity._torch_private import compilers
 
 _ARITHMETIC = "add sub mul truediv floordiv mod neg pos pow and_ or_ eq ne lt le gt ge lshift rshift getitem"
 _ON_SIZES: dict[str, Callable[..., Any]] = {
@@ -84,7 +85,7 @@ class ExportedFile(ModelFile):
                 if kind == "user_input":
                     meta = graph["tensor_values"][name]
                     sizes = tuple(size.get("as_int") for size in meta["sizes"])
-                    self.inputs.append(Port(name, private.exported_enum("scalar_type", meta["dtype"]), sizes))
+                    self.inputs.append(Port(name, compilers.exported_enum("scalar_type", meta["dtype"]), sizes))
                     self._inputs[name] = number
                 else:
                     self._weights[number] = details[f"{kind}_name"]
@@ -161,7 +162,7 @@ class ExportedFile(ModelFile):
         if kind in ("sym_int", "sym_bool", "sym_float", "optional_tensor"):
             return self._value(value, scope)
         if kind in ("scalar_type", "layout", "memory_format"):
-            return private.exported_enum(kind, value)
+            return compilers.exported_enum(kind, value)
         plain: dict[str, Callable[[], Any]] = {
             "tensor": lambda: scope[value["name"]],
             "name": lambda: scope[value],
@@ -191,7 +192,7 @@ class ExportedFile(ModelFile):
 
 
 def _tensor(data: bytes, meta: dict[str, Any]) -> torch.Tensor:
-    dtype = private.exported_enum("scalar_type", meta["dtype"])
+    dtype = compilers.exported_enum("scalar_type", meta["dtype"])
     sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
     if 0 in sizes:
         return torch.empty(sizes, dtype=dtype)

@@ -22,7 +22,6 @@ from typing import Any
 
 import torch
 
-from opparity import _torch_private as private
 from opparity._catalog import lookup
 from opparity._checks.outcome import Outcome
 from opparity._checks.runner import Phase
@@ -30,6 +29,7 @@ from opparity._core.errors import UsageError, summary
 from opparity._core.settings import Settings
 from opparity._pipeline.context import Request, RunContext
 from opparity._targets.eager import is_eager
+from opparity._torch_private import compilers
 
 _OUR_SECONDS = 120
 """The least time that the reference and the judge get, however tight the limit on the subject is."""
@@ -134,7 +134,7 @@ def preload() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     lookup.native()
     importlib.import_module("torch._dynamo")
-    private.settle_inductor_folders()
+    compilers.settle_inductor_folders()
     # A collection in a worker would otherwise visit, and so copy, every object of these modules.
     gc.freeze()
     # Triton reports its objects as leaks if they are still there at the end.

@@ -17,6 +17,7 @@ from opparity._aten import semantics
 from opparity._aten.precision import inexact, is_float8, unit
 from opparity._aten.table import Semantics
 from opparity._cases.case import leaves, substitute
+from opparity._torch_private import compilers
 
 Result = TypeVar("Result")
 _ESCAPES = ("numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "__cuda_array_interface__")
@@ -89,7 +90,7 @@ class Recorder(private.DispatchMode):
         self._blind_spot: str | None = None
 
     def record(self, run: Callable[[], Result]) -> Result:
-        with private.uncompiled(), self:
+        with compilers.uncompiled(), self:
             return run()
 
     def finish(self, results: Sequence[torch.Tensor]) -> list[Ref]:
@@ -205,7 +206,7 @@ class Recorder(private.DispatchMode):
 
 def refuse_escapes(run: Callable[[], Any]) -> None:
     """Raises if floating-point values leave PyTorch. A function mode can change results, so it gets its own run."""
-    with private.uncompiled(), _Escapes() as escapes:
+    with compilers.uncompiled(), _Escapes() as escapes:
         run()
     if escapes.seen:
         raise Unrecordable("computes outside PyTorch")

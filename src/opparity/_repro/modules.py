@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from opparity import _torch_private as private
 from opparity._repro.literals import Sidecar, display, literal, tensor_literal
 from opparity._repro.sources import NotCapturable, is_installed
+from opparity._torch_private import compilers
 
 if TYPE_CHECKING:
     from opparity._repro.capture import Capture
@@ -110,7 +110,7 @@ def load_file(file: Path, dotted: str, name: str) -> str:
 def inline_source(writer: "Capture", value: Any) -> str | None:
     """An expression for a value whose identity does not matter; None for the others."""
     write, kind = writer.expression, type(value)
-    if compiled := private.compiled_parts(value):
+    if compiled := compilers.compiled_parts(value):
         return _call(writer, torch.compile, compiled[:1], compiled[1])
     if kind is dict:
         return display(dict, [f"{write(key)}: {write(item)}" for key, item in value.items()])

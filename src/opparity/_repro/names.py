@@ -15,6 +15,7 @@ from opparity import _torch_private as private
 from opparity._cases.case import Case, Record, Tensor, leaves
 from opparity._checks.subject import Subject, signature_of
 from opparity._repro.sources import is_installed
+from opparity._torch_private import compilers
 
 _GENERIC = re.compile(r"self|input|other|(input|tensor)?\d*|[a-z]\d?")
 """PyTorch's names that say no more than x and y do."""
@@ -106,7 +107,7 @@ def fingerprint(value: Any, depth: int = _DEEPEST) -> str:
         return repr((value.co_code, value.co_names, list(map(fingerprint, value.co_consts))))
     if isinstance(value, functools.partial):
         return repr([*map(inner, (value.func, *value.args)), {key: inner(v) for key, v in value.keywords.items()}])
-    if compiled := private.compiled_parts(value):
+    if compiled := compilers.compiled_parts(value):
         return inner(compiled[0])
     if inspect.ismethod(value):
         return f"{inner(value.__self__)}.{value.__name__}"

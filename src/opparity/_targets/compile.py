@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 import torch
 
-from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.errors import summary, unknown
 from opparity._core.vocabulary import FURTHER, Check
 from opparity._targets.base import Batch, Runner, Script, Target, Unsupported
+from opparity._torch_private import compilers
 
 _RECOMPILATIONS = 64
 _numbers = itertools.count()
@@ -31,12 +31,12 @@ class Compile(Target):
         self.verify()
 
     def verify(self) -> None:
-        if self.variant not in private.compile_backends():
+        if self.variant not in compilers.compile_backends():
             hint = "Load one of your own with --import, after registering it with torch._dynamo.register_backend."
-            raise unknown("compile backend", self.variant, private.compile_backends(), hint)
+            raise unknown("compile backend", self.variant, compilers.compile_backends(), hint)
 
     def backend(self) -> Callable[..., Any]:
-        return private.compile_backend(self.variant)
+        return compilers.compile_backend(self.variant)
 
     def backend_for(self, batch: Batch) -> Callable[..., Any]:
         return self.backend()
@@ -53,12 +53,12 @@ class Compile(Target):
         def run(*tensors: torch.Tensor) -> list[Any]:
             witness.runs = 0
             try:
-                with private.no_fallback(_RECOMPILATIONS) if batch.in_sequence else contextlib.nullcontext():
+                with compilers.no_fallback(_RECOMPILATIONS) if batch.in_sequence else contextlib.nullcontext():
                     results = compiled(*tensors)
             except Exception as error:
-                if private.dynamo_declined(error):
+                if compilers.dynamo_declined(error):
                     raise Unsupported(f"Dynamo could not trace it as one graph ({summary(error, 100)})") from error
-                raise private.backend_cause(error) from None
+                raise compilers.backend_cause(error) from None
             if not witness.runs:
                 raise Unsupported("no compiled graph ran: the call has no operator, or Dynamo fell back to eager")
             return results

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.vocabulary import Check
 from opparity._targets.base import Batch, Runner, Script
 from opparity._targets.inductor import Inductor
+from opparity._torch_private import compilers
 
 
 class Freeze(Inductor):
@@ -21,7 +21,7 @@ class Freeze(Inductor):
 
         def run(*tensors: torch.Tensor) -> Any:
             # Dynamo reads the flag too, before the backend's options apply. With gradients on, it is ignored.
-            with torch.no_grad(), private.inductor_freezing():
+            with torch.no_grad(), compilers.inductor_freezing():
                 return compiled(*tensors)
 
         return run

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opparity import _torch_private as private
+from opparity._torch_private import compilers
 
 
 class _Kernel(NamedTuple):
@@ -23,7 +23,7 @@ class _Kernel(NamedTuple):
 def built_together() -> Iterator[None]:
     """The kernels that Inductor asks for in this block can be called after it."""
     library = _Library()
-    with private.cpp_kernels_from(library.add):
+    with compilers.cpp_kernels_from(library.add):
         yield
     library.build()
 
@@ -45,7 +45,7 @@ class _Library:
     def build(self) -> None:
         if self._kernels:
             self._unused: list[Any] = [torch.empty(0) if "*" in name else 0 for name in self._types]
-            self._entry = private.build_cpp_kernel(["int64_t", *self._types], self._source())
+            self._entry = compilers.build_cpp_kernel(["int64_t", *self._types], self._source())
 
     def _call(self, number: int, *arguments: Any) -> None:
         span = self._spans[number]

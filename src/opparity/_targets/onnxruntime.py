@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from opparity import _torch_private as private
 from opparity._cases.case import Case
 from opparity._core.errors import UsageError, unknown
 from opparity._targets.base import Refused, Script, Unsupported
 from opparity._targets.exporting import Exported, Loaded, Runtime, attempt, declined, split
 from opparity._targets.joining import JointRuntime, calls_of_nodes, outputs_by_call
+from opparity._torch_private import compilers
 
 _CPU = "CPUExecutionProvider"
 _LEVELS = {
@@ -70,7 +70,7 @@ class OnnxRuntime(JointRuntime):
     def _to_onnx(self, calls: Sequence[Exported]) -> Any:
         opset = self.options["opset"]
         try:
-            with private.onnx_registry_reused():
+            with compilers.onnx_registry_reused():
                 converted = torch.onnx.export(self.join(calls), opset_version=opset, optimize=False, verbose=False)
         except Exception as error:
             raise Refused(str(_conversion_failure(error)), _culprits(error)) from error

@@ -14,6 +14,7 @@ from opparity._profile.live import describing
 from opparity._profile.live.callers import Callers
 from opparity._profile.live.describing import Operator
 from opparity._profile.rows import Node, Row
+from opparity._torch_private import compilers
 
 _NO_SEQ = 1 << 63
 """Nodes that accumulate gradients have a number past this one."""
@@ -60,7 +61,7 @@ class Observer(private.DispatchMode):
         finally:
             self._close_to(0)
 
-    @private.never_compiled
+    @compilers.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types) and private.is_operator(op):
@@ -140,7 +141,7 @@ def _custom_functions() -> Iterator[None]:
                 _undo.close()
 
 
-@private.never_compiled
+@compilers.never_compiled
 def _around(name: str, backward: bool) -> contextlib.ExitStack:
     with contextlib.ExitStack() as ranges:
         for mode in () if private.is_faking() else private.dispatch_modes():
