@@ -130,6 +130,13 @@ def test_float64_in_single_precision_is_one_cause_and_says_so(sweep):
     assert (finding.op, finding.also) == ("sin", ("atan",))
 
 
+def test_complex_and_real_results_that_come_back_in_single_precision_share_a_cause(sweep):
+    def spoil(op, out, _):
+        return out.to({aten._fft_r2c: torch.complex64, aten._fft_c2r: torch.float32}.get(op, out.dtype))
+
+    assert grouped(sweep(spoil, "fft.rfft", "fft.irfft", dtypes=["float64"], cases=24)) == [("fft.rfft", "fft.irfft")]
+
+
 def test_a_formula_that_cancels_in_every_dtype_is_not_put_down_to_single_precision(sweep):
     def spoil(op, out, args):
         return (args[0].exp() - 1) if op is aten.expm1 else out

@@ -55,6 +55,18 @@ def test_the_manuals_formula_may_round_as_it_does(subject, reference, inputs):
     assert status(subject, reference, *inputs) == "pass"
 
 
+@pytest.mark.parametrize("activation", [F.elu, F.celu, F.selu])
+@pytest.mark.parametrize(("stray", "expected"), [(0, "pass"), (1e-5, "fail")])
+def test_a_gradient_may_be_taken_from_the_result_as_the_in_place_form_does(activation, stray, expected):
+    def in_place(x):
+        return activation(x.clone(), inplace=True) + stray * (x - x.detach())
+
+    x = torch.tensor([-1.0, -3.0, -8.0, -20.0], requires_grad=True)
+    ours, theirs = (torch.autograd.grad(function(x).sum(), x)[0] for function in (in_place, activation))
+    assert not torch.allclose(ours, theirs, rtol=0.1, atol=0)
+    assert opparity.check(in_place, x, reference=activation, checks=["gradient"], shrink=False).status == expected
+
+
 @pytest.mark.parametrize(("stray", "expected"), [(0, "pass"), (1e-5, "fail")])
 def test_the_gradient_of_the_manuals_logistic_loss_may_cancel_and_no_more(stray, expected):
     def documented(x, target):

@@ -12,6 +12,12 @@ def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     return scale * torch.where(x > 0, x, alpha * ((x * input_scale).exp() - 1))
 
 
+def elu_backward(grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Tensor:
+    """From the result, as PyTorch's in-place form has it."""
+    result = x if is_result else elu(x, alpha, scale, input_scale)
+    return grad * torch.where(x > 0, scale, input_scale * (result + alpha * scale))
+
+
 def celu(x: Tensor, alpha: float = 1) -> Tensor:
     return elu(x, alpha, 1, 1 / alpha)
 

@@ -204,6 +204,7 @@ TABLE = (
     _row(".*gamma.*", poles=True),
     _row("polygamma", widen=_short_series, accurate=formulas.polygamma),
     _row("elu", _AT_INFINITY, formula=formulas.elu),
+    _row("elu_backward", formula=formulas.elu_backward),
     _row("celu", _AT_INFINITY, formula=formulas.celu),
     _row("softplus", _AT_INFINITY, formula=formulas.softplus),
     _row("hardswish", _AT_INFINITY, formula=formulas.hardswish),

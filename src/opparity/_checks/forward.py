@@ -16,7 +16,13 @@ from opparity._core.text import abridged
 from opparity._core.vocabulary import Check
 from opparity._torch_private import compilers
 
-_IN_FLOAT32 = {torch.float16: LEFT_WIDE, torch.bfloat16: LEFT_WIDE, torch.float64: SINGLE_PRECISION}
+_MANNERS = {
+    (torch.float32, torch.float16): LEFT_WIDE,
+    (torch.float32, torch.bfloat16): LEFT_WIDE,
+    (torch.float32, torch.float64): SINGLE_PRECISION,
+    (torch.complex64, torch.complex128): SINGLE_PRECISION,
+}
+"""By the dtype of a result, and the one that it should have."""
 _COMPARABLE = (type(None), bool, int, str, bytes, torch.dtype)
 
 
@@ -136,7 +142,7 @@ def describe_difference(trial: Trial, check: Check, slot: Slot, got: Any, expect
     if mine.dtype != theirs.dtype and (strict or _category(mine.dtype) != _category(theirs.dtype)):
         shown = dtype_name(mine.dtype), dtype_name(theirs.dtype)
         mismatch = fact_mismatch(check, "dtype", f"dtype of {name}", *shown, f"{read}.dtype", str(theirs.dtype))
-        return replace(mismatch, manner=_IN_FLOAT32.get(theirs.dtype, "") if mine.dtype == torch.float32 else "")
+        return replace(mismatch, manner=_MANNERS.get((mine.dtype, theirs.dtype), ""))
     return None
 
 
