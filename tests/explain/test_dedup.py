@@ -1,5 +1,7 @@
 """A cause is reported once, whichever catalog entries run into it, and different causes stay apart."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from opparity._core.vocabulary import Check, Severity
 from opparity._explain import dedup
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.culprits import Culprit
+from opparity._pipeline import triage
 from opparity._pipeline.pipeline import Pipeline
 from opparity._pipeline.sources import Source
 from opparity._pipeline.suites import Live
@@ -280,6 +283,18 @@ def test_a_trigger_names_a_required_mode_and_the_sign_of_a_zero(sweep):
         "scatter_reduce": "only when: reduce is 'mean'",
         "signbit": "only when: x has a negative zero",
     }
+
+
+def test_an_error_that_shows_only_over_many_draws_is_put_down_to_its_one_call(sweep, monkeypatch):
+    search, culprits = triage.culprit_of, []
+
+    def without_values(subject, failure, target):
+        culprits.append(search(subject, replace(failure, mismatch=replace(failure.mismatch, values=None)), target))
+        return culprits[-1]
+
+    monkeypatch.setattr(triage, "culprit_of", without_values)
+    sweep(lambda op, out, _: out * 1.01 if op is aten.erf else out, "erf", cases=24)
+    assert {culprit.kernel for culprit in culprits} == {"erf"}
 
 
 def test_a_kernel_that_overflows_inside_is_one_cause_in_every_precision():

@@ -75,7 +75,10 @@ def culprit_of(subject: Subject, failure: Failure, target: Target) -> Culprit | 
 def can_have_culprit(failure: Failure) -> bool:
     if failure.random or failure.ran.huge or failure.ran.transform or failure.ran.history:
         return False
-    return failure.mismatch.symptom not in DEATHS if failure.ran.placement else failure.mismatch.values is not None
+    mismatch = failure.mismatch
+    if failure.ran.placement:
+        return mismatch.symptom not in DEATHS
+    return mismatch.values is not None or mismatch.symptom == "output value"
 
 
 def _on_ranks(subject: Subject, reference: LiveReference, target: Target) -> Culprit | None:
@@ -98,7 +101,8 @@ def _search(reference: LiveReference, failure: Failure, target: Target | None) -
     calls = sorted(listing.calls or listing.views, key=lambda call: -len(call.path))[-_MOST_CALLS:]
     outermost = [call for call in calls if len(call.path) == 1]
     whole = _named(outermost[0], whole=True) if len(outermost) == 1 and _is_whole(failure) else None
-    if whole and len(calls) == 1:
+    # An error that shows only over many elements or draws has no one value to follow.
+    if (whole and len(calls) == 1) or failure.mismatch.values is None:
         return whole
     others = _on_target(calls, target) if target else [_in_float64(call) for call in calls]
     for call, other in zip(calls, others, strict=True):
