@@ -527,6 +527,16 @@ add(
     [randn(1, 1, 1, 200, dtype=torch.bfloat16)],
     lambda x: fractional(x, torch.float32),
     times(2, fractional),
+    lambda x: fractional(x).where(fractional(x) == fractional(x, torch.float32), NAN),
+    lambda x: fractional(x).where(fractional(x) == fractional(x, torch.float32), 100),
+)
+add(
+    "fractional_window_of_infinities",
+    "fractional-window",
+    fractional,
+    [randn(1, 1, 1, 200, dtype=torch.bfloat16).where(torch.arange(200) % 3 == 0, -INF)],
+    lambda x: fractional(x, torch.float32),
+    lambda x: fractional(x).where(fractional(x) == fractional(x, torch.float32), INF),
 )
 
 

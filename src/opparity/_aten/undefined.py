@@ -250,12 +250,16 @@ def scaled_causal_mask(call: Call) -> Iterator[Choice]:
 
 
 def rounded_window(call: Call) -> Iterator[Choice]:
-    """Where the windows lie elsewhere once their starts are worked out in float64."""
+    """Where the windows lie elsewhere once their starts are worked out in float64, any element may be the largest."""
     if call.dtype.itemsize == 2:
-        elsewhere = call.run({})
-        for choice in call.anything(call.each(differs, elsewhere)):
+        elsewhere, values = call.run({}), call.first
+        moved, finite = differs(call.results[1], elsewhere[1]), values[values.isfinite()]
+        held = (values[test(values)][:1] for test in (torch.isnan, torch.isposinf, torch.isneginf))
+        ends = [*(finite.aminmax() if len(finite) else ()), *torch.cat(list(held))]
+        yield from call.one_of([moved], *(lambda _, end=end: end for end in ends))
+        for choice in call.anything([None, moved]):
             # A gradient goes to where the other window lies.
-            yield Choice([*choice.variants, elsewhere], bounded=False)
+            yield Choice([*choice.variants, [call.results[0], elsewhere[1]]], bounded=False)
 
 
 def early_overflow(call: Call) -> Iterator[Choice]:
