@@ -343,6 +343,23 @@ add(
 )
 
 
+def steep_at_first(x):
+    scale = torch.tensor([1e25, 2, 3, 4])
+    return x * scale * scale
+
+
+add(
+    "gradient_that_overflows",
+    "no-derivative",
+    steep_at_first,
+    [[1e-30, 1.0, 2, -1]],
+    lambda x: with_gradient(steep_at_first(x), steep_at_first(x) * 2 - steep_at_first(x)),
+    steeper(2, steep_at_first),
+    lambda x: with_gradient(steep_at_first(x), torch.cat([x[:1], steep_at_first(x)[1:]])),
+    check="gradient",
+)
+
+
 # The limits of the range.
 def regrouped(x):
     return in_order(x[:, [0, 2, 1, 3]])

@@ -72,7 +72,9 @@ class Excusing:
         c, slot, allowed, evidence = self._c, self._slot, self._allowed, self._evidence
         derivative = slot.kind in ("gradient", "second")
         if derivative:
-            yield "no-derivative", ~(c.expected.isfinite() & evidence.input(slot.name).isfinite())
+            # Once a gradient overflows, its terms may meet as infinities. It must only not look like a number.
+            overflowed = ~(c.expected.to(c.dtype).isfinite() | c.got.isfinite())
+            yield "no-derivative", overflowed | ~(c.expected.isfinite() & evidence.input(slot.name).isfinite())
         explained = torch.zeros_like(self.left)
         for excuse in evidence.excuses(slot):
             self._range = excuse if excuse.rule == "range" else self._range
