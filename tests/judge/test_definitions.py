@@ -383,3 +383,9 @@ def test_the_formula_of_glus_second_derivative_excuses_only_rounding(factor, exp
     x, dx, grad, dgrad = (torch.randn(32, width, generator=dice) for width in (16, 16, 8, 8))
     inputs = torch.ops.aten.glu_backward(grad, x, 1), grad, x, dgrad, dx
     assert status(lambda *a: formulas.glu_backward_jvp(*a, 1) * factor, lambda *a: kernel(*a, 1), *inputs) == expected
+
+
+@pytest.mark.slow
+def test_jitter_that_moves_a_computed_index_past_the_end_is_no_error():
+    result = opparity.check_op("aten.upsample_trilinear3d.default", cases=24, seed=108)
+    assert (result.counts["error"], result.status) == (0, "pass"), result

@@ -165,7 +165,7 @@ def test_a_gradient_is_diagnosed_too(unshrunk):
 
 
 @pytest.mark.slow
-def test_a_bias_in_one_number_shows_across_draws():
+def test_a_bias_in_one_number_shows_across_draws(unshrunk):
     def run(factor):
         return opparity.check_op(torch.dot, times(factor, torch.dot), dtypes=[BF], checks=["forward"], cases=24)
 

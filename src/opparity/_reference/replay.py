@@ -318,11 +318,12 @@ class Replay:
         if not node.semantics.narrow:
             try:
                 return offload.computed(node, widened(node, arguments))
+            except (torch.linalg.LinAlgError, IndexError) as error:
+                # Jitter can make a matrix singular, or move a computed index past the end.
+                raise Diverged from error
             except (RuntimeError, TypeError, AssertionError) as error:
                 if out_of_memory(error):
                     raise MemoryError from error
-                if isinstance(error, torch.linalg.LinAlgError):
-                    raise Diverged from error
         self.narrowed = True
         refs = iter(leaves(node.arguments, Ref))
         try:
