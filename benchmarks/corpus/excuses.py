@@ -343,6 +343,22 @@ add(
 )
 
 
+def angle_by_quotient(y, x):
+    return with_gradient(torch.atan2(y, x), (y / x).atan())
+
+
+add(
+    "gradient_of_an_angle_at_the_origin",
+    "no-derivative",
+    torch.atan2,
+    [[0.0, 1, 2, -1], [0.0, 2, 1, 3]],
+    angle_by_quotient,
+    steeper(2, torch.atan2),
+    lambda y, x: with_gradient(torch.atan2(y, x), torch.atan2(y, x) + y * (y == 0)),
+    check="gradient",
+)
+
+
 def steep_at_first(x):
     scale = torch.tensor([1e25, 2, 3, 4])
     return x * scale * scale

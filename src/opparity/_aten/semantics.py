@@ -30,8 +30,8 @@ def describe(op: Any, arguments: dict[str, Any], results: Sequence[torch.Tensor]
         # A ramp or a window is computed from its position, so its zeros are no more exact than its neighbours.
         dense=known.dense or not (inputs or exact),
     )
-    if (running := private.running_node()) and (formula := table.BACKWARD_FORMULAS.get((running[0], known.name))):
-        found = replace(found, formula=formula)
+    if (running := private.running_node()) and (facts := table.BACKWARD_STEPS.get((running[0], known.name))):
+        found = replace(found, **facts)
     if not found.fused:
         return found
     depth = max(1, *_depths(found, arguments, inputs, results, known.dense or known.along_axes))

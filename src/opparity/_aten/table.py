@@ -291,8 +291,11 @@ TABLE = (
     _row("histc", least_size=lambda arguments: max(abs(arguments.get("min", 0)), abs(arguments.get("max", 0)))),
 )
 
-BACKWARD_FORMULAS = {("BinaryCrossEntropyWithLogitsBackward0", "sigmoid"): formulas.logistic_slope}
-"""For a backward pass that is no single operator: by autograd node and step, what the manual's formula has there."""
+BACKWARD_STEPS: dict[tuple[str, str], dict[str, Any]] = {
+    ("BinaryCrossEntropyWithLogitsBackward0", "sigmoid"): {"formula": formulas.logistic_slope},
+    ("Atan2Backward0", "masked_fill"): {"undefined": (("no-derivative", undefined.filled_in_slope),)},
+}
+"""What holds for a step of a backward pass that is no single operator, by autograd node and step."""
 
 
 @functools.cache

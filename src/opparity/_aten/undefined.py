@@ -238,6 +238,11 @@ def overflowing_multiple(call: Call) -> Iterator[Choice]:
     return call.anything([(x / common * y).abs() > torch.iinfo(call.dtype).max])
 
 
+def filled_in_slope(call: Call) -> Iterator[Choice]:
+    """PyTorch puts a number where a function has no slope, as at the origin of `atan2`. The formula gives NaN."""
+    return call.one_of([call.arguments["mask"]], NAN)
+
+
 def clamped_probability(call: Call) -> Iterator[Choice]:
     probability = call.arguments["self"]
     return call.anything([probability * (1 - probability) < _LEAST_VARIANCE])

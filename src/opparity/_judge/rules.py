@@ -31,7 +31,7 @@ RULES = {
     "clamped-probability": _open("PyTorch does not define a cross entropy's gradient at a probability of 0 or 1"),
     "causal-scale": _open("PyTorch's fused attention scales its causal mask, so a scale of 0 or less gives NaN"),
     "fractional-window": _open("in half precision, rounding decides where a fractional window starts", True),
-    "no-derivative": _open("there is no derivative where the inputs or outputs are not finite", True),
+    "no-derivative": _open("there is no derivative where the inputs or outputs are not finite, or at a jump", True),
     "range": Rule("an intermediate overflows or underflows, in eager too", if_eager_is_off=True),
     "flushed-subnormal": Rule("an intermediate of the reference is subnormal, and may be flushed to zero"),
     "other-course": Rule("rounding decides the course of the computation"),
