@@ -35,9 +35,12 @@ class Inductor(Compile):
         return compilers.inductor_backend(self.config(), self.options["dynamic"])
 
     def backend_for(self, batch: Batch) -> Callable[..., Any]:
-        """A call that is alone, as each is before it is blamed, is built just as PyTorch builds it."""
-        backend = self.backend()
-        return built_together()(backend) if len(batch.cases) > 1 and self.options["mode"] == "default" else backend
+        """A call that is alone, as each is before it is blamed, is built just as PyTorch builds it.
+
+        A transform's is not, since only the joint build stops a kernel that would write to autograd's virtual zeros.
+        """
+        backend, joint = self.backend(), len(batch.cases) > 1 or any(case.transform for case in batch.cases)
+        return built_together()(backend) if joint and self.options["mode"] == "default" else backend
 
     def config(self) -> dict[str, Any]:
         return compilers.inductor_mode(self.options["mode"]) | _OPTIONS

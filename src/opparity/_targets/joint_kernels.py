@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opparity._targets.base import Died
 from opparity._torch_private import compilers
 
 
@@ -48,6 +49,8 @@ class _Library:
             self._entry = compilers.build_cpp_kernel(["int64_t", *self._types], self._source())
 
     def _call(self, number: int, *arguments: Any) -> None:
+        if any(isinstance(each, torch.Tensor) and each.numel() and not each.data_ptr() for each in arguments):
+            raise Died("a kernel is handed a tensor without memory, which would crash the process")
         span = self._spans[number]
         self._entry(number, *self._unused[: span.start], *arguments, *self._unused[span.stop :])
 
