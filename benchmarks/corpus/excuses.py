@@ -573,6 +573,25 @@ add(
 )
 
 
+def nan_where_windows_move(x):
+    plain = x.detach().requires_grad_()
+    half, single = (torch.autograd.grad(fractional(plain, dtype).sum(), plain)[0] for dtype in (None, torch.float32))
+    return with_gradient(
+        fractional(x), fractional(with_gradient(x, x * torch.where(half == single, 1, NAN).to(x.dtype)))
+    )
+
+
+add(
+    "gradient_of_fractional_windows",
+    "fractional-window",
+    fractional,
+    [randn(1, 1, 1, 200, dtype=torch.bfloat16)],
+    lambda x: with_gradient(fractional(x), fractional(x, torch.float32)),
+    nan_where_windows_move,
+    check="gradient",
+)
+
+
 # Other ways to round.
 def rectifier(x, step):
     return x * (1995 - 2 * step * 0.999**step / (1 - 0.999**step))

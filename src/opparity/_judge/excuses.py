@@ -42,7 +42,8 @@ class Excusing:
         for name, covered in self._candidates():
             # A golden may name a rule that has since been withdrawn.
             if rule := RULES.get(name):
-                covered = covered & self.left & (rule.non_finite or ~blatant)
+                non_finite = rule.non_finite or (rule.selects and not evidence.finite_inputs)
+                covered = covered & self.left & (non_finite or ~blatant)
                 covered &= self._eager_off if rule.if_eager_is_off and c.eager is not None else True
                 if covered.any():
                     self.used[name] = covered | self.used.get(name, False)

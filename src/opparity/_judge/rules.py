@@ -9,6 +9,8 @@ class Rule(NamedTuple):
     """PyTorch leaves the result open, so the difference is shown. Any other rule makes its case inconclusive."""
     non_finite: bool = False
     """It may excuse a NaN or an infinity where eager's result is finite and right."""
+    selects: bool = False
+    """It picks other elements of the inputs, so it may excuse a NaN or an infinity if they hold one."""
     if_eager_is_off: bool = False
     """It counts only at elements that eager gets wrong too, or when eager is the subject."""
 
@@ -30,7 +32,9 @@ RULES = {
     "integer-overflow": _open("PyTorch does not define a least common multiple that its dtype cannot hold"),
     "clamped-probability": _open("PyTorch does not define a cross entropy's gradient at a probability of 0 or 1"),
     "causal-scale": _open("PyTorch's fused attention scales its causal mask, so a scale of 0 or less gives NaN"),
-    "fractional-window": _open("in half precision, rounding decides where a fractional window starts", True),
+    "fractional-window": Rule(
+        "in half precision, rounding decides where a fractional window starts", open=True, selects=True
+    ),
     "no-derivative": _open("there is no derivative where the inputs or outputs are not finite, or at a jump", True),
     "range": Rule("an intermediate overflows or underflows, in eager too", if_eager_is_off=True),
     "flushed-subnormal": Rule("an intermediate of the reference is subnormal, and may be flushed to zero"),
