@@ -67,6 +67,18 @@ def test_a_gradient_may_be_taken_from_the_result_as_the_in_place_form_does(activ
     assert opparity.check(in_place, x, reference=activation, checks=["gradient"], shrink=False).status == expected
 
 
+@pytest.mark.parametrize(
+    "function", [F.elu, lambda x: F.binary_cross_entropy_with_logits(x, 0 * x.detach(), reduction="none")]
+)
+@pytest.mark.parametrize(("dtype", "cut"), [(torch.bfloat16, -4), (torch.float32, -12)])
+def test_a_gradient_that_may_cancel_may_not_lose_its_tail(function, dtype, cut):
+    def subject(x):
+        return function(x.where(x > cut, x.detach()))
+
+    x = torch.linspace(-24, 2, 256).to(dtype).requires_grad_()
+    assert opparity.check(subject, x, reference=function, checks=["gradient"]).status == "fail"
+
+
 @pytest.mark.parametrize(("stray", "expected"), [(0, "pass"), (1e-5, "fail")])
 def test_the_gradient_of_the_manuals_logistic_loss_may_cancel_and_no_more(stray, expected):
     def documented(x, target):
