@@ -120,6 +120,7 @@ def cost(target):
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    torch.set_num_threads(1)
     {"large": large, "large_arm": large_arm, "clean": clean, "cost": cost, "measure": measure}[sys.argv[1]](
         *sys.argv[2:]
     )

@@ -258,3 +258,16 @@ def test_a_heavy_module_that_writes_to_its_weights_is_still_caught():
 def test_an_oracle_device_that_does_not_exist_is_refused():
     with pytest.raises(opparity.UsageError, match="'warp' cannot be used"):
         opparity.check(torch.exp, randn(3), oracle_device="warp")
+
+
+def test_a_large_result_that_a_replay_keeps_may_be_written_to_later():
+    def chain(x, last=3):
+        first = x.exp()
+        kept = first * 2
+        first.t().mul_(last)
+        return (kept + first).sum(0)
+
+    x = torch.randn(300, 300, generator=torch.manual_seed(0))
+    assert opparity.check(lambda x: 5 * x.exp().sum(0), x, reference=chain, checks=["forward"]).status == "pass"
+    wrong = opparity.check(lambda x: chain(x, 3.001), x, reference=chain, checks=["forward"], shrink=False)
+    assert wrong.status == "fail"

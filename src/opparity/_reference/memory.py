@@ -36,14 +36,27 @@ class Memory:
             window, values = window[distinct], values[distinct]
         window.copy_(values)
 
+    def adopt(self, ref: Ref, values: torch.Tensor) -> None:
+        """Writes values that nothing else holds. If they fill a new storage they become it, which spares a copy."""
+        stored, length = self._tape.storages[ref.storage]
+        alike = (values.shape, values.stride(), values.dtype) == (ref.shape, ref.strides, wide(stored))
+        lazy = ref.conj or ref.neg or values.is_conj() or values.is_neg()
+        whole = values.is_contiguous() and values.numel() == length and stored == ref.dtype and not ref.offset
+        if alike and whole and not lazy and ref.storage not in self._flat:
+            self._flat[ref.storage] = values.view(-1)
+        else:
+            self.write(ref, values)
+
     def release(self, storage: int) -> None:
         self._flat.pop(storage, None)
 
     def _window(self, ref: Ref) -> torch.Tensor:
         stored, length = self._tape.storages[ref.storage]
         if ref.storage not in self._flat:
-            self._flat[ref.storage] = flat = torch.zeros(length, dtype=wide(stored))
-            if (source := self._tape.sources.get(ref.storage)) is not None:
+            source = self._tape.sources.get(ref.storage)
+            self._flat[ref.storage] = flat = torch.empty(length, dtype=wide(stored))
+            flat[0 if source is None else len(source) :] = 0
+            if source is not None:
                 flat[: len(source)] = source
         flat = self._flat[ref.storage]
         if stored.to_real() != ref.dtype.to_real():

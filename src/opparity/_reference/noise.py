@@ -55,8 +55,9 @@ class Noise:
 
         if values.numel() <= _WINDOW:
             return values * factors(values)
-        result = torch.empty(values.shape, dtype=values.dtype, device="cpu")
-        for part, out in zip(values.reshape(-1).split(_WINDOW), result.view(-1).split(_WINDOW), strict=True):
+        source = values.contiguous()
+        result = torch.empty_like(source) if source is values else source
+        for part, out in zip(source.view(-1).split(_WINDOW), result.view(-1).split(_WINDOW), strict=True):
             torch.mul(part, factors(part), out=out)
         return result
 

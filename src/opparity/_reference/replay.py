@@ -33,6 +33,7 @@ from opparity._reference.tape import Node, Ref, Tape
 Evaluate = Callable[[Node, Arguments], Results]
 Hook = Callable[[Node, Arguments, Evaluate], Results]
 """Stands around each operator of a replay, and may change its arguments or its results."""
+_WORTH_ADOPTING = 2**16
 _HALF_SUBNORMAL = 2.0**-25
 _SINGLE = unit(torch.float32)
 _INNER_SHARE = 0.5
@@ -54,6 +55,9 @@ class Replay:
         self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
         self._noise, self._tiling, self._scores = Noise(style), Tiling(), Scores()
         self._signs = scalars.signs(style.seed)
+        self._notes_finite = not tape.replayed and style == Perturbation()
+        """The first replay spares the jittered ones a second call of each operator."""
+        tape.replayed = True
         self._rounded: dict[int, float] = {}
         """By storage, the unit that its values have been rounded to, where that is coarser than its dtype's."""
 
@@ -64,6 +68,7 @@ class Replay:
             arguments = substitute(node.arguments, Ref, self.memory.read if moves else self._operand)
             results = hook(node, arguments, self._evaluate) if hook else self._evaluate(node, arguments)
             self._note_rounding(node)
+            write = self.memory.adopt if hook is None and _are_new(node, arguments, results) else self.memory.write
             for ref, values in zip(node.results, results, strict=True):
                 if ref is not None and 0 not in ref.shape:
                     computed = not (node.semantics.exact or node.semantics.cast)
@@ -71,7 +76,7 @@ class Replay:
                         values = limit(values, self._nominal(ref), computed)
                     elif self._style.flushed and computed:
                         values = flush(values, self._nominal(ref))
-                    self.memory.write(ref, values)
+                    write(ref, values)
                 elif ref is not None and values is not None and values.numel() and node.semantics.exact:
                     raise Diverged
             for storage in dead:
@@ -116,7 +121,10 @@ class Replay:
             arguments = arguments | {"self": self._round(arguments["self"], unit(half), _INNER_SHARE)}
             return [self._round(self._computed(node, arguments)[0], unit(half), _INNER_SHARE)]
         if meaning.exact or not (style.gain or style.limited or style.in_order or style.stepwise):
-            return self._call(node, arguments)
+            results = self._call(node, arguments)
+            if self._notes_finite and not meaning.exact:
+                node.finite = _are_finite(results)
+            return results
         return self._cast(node, arguments) if meaning.cast else self._computed(node, arguments)
 
     def _computed(self, node: Node, arguments: Arguments) -> Results:
@@ -348,6 +356,14 @@ def schedule(tape: Tape, wanted: Sequence[Ref]) -> list[tuple[Node, set[int]]]:
             schedule.append((node, used - live))
             live |= used
     return schedule[::-1]
+
+
+def _are_new(node: Node, arguments: Arguments, results: Results) -> bool:
+    """Whether the operator has one large result, in memory of its own."""
+    if len(node.results) != 1 or node.drawn is not None or results[0] is None or results[0].numel() < _WORTH_ADOPTING:
+        return False
+    storage = results[0].untyped_storage()
+    return all(storage is not tensor.untyped_storage() for tensor in leaves(arguments, torch.Tensor))
 
 
 def _are_finite(results: Results) -> bool:

@@ -108,6 +108,8 @@ class OnnxRuntime(JointRuntime):
         options, provider = self._ort.SessionOptions(), self.options["provider"]
         options.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, self.level)
         options.log_severity_level = _FATAL_ONLY
+        # An arena would keep a model's largest activations for as long as the session lives.
+        options.enable_cpu_mem_arena = False
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if provider != _CPU:
