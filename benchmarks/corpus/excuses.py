@@ -400,6 +400,22 @@ add(
     steeper(torch.tensor([3, 1]), lambda x: (x.sum(1) * 1e-38).tanh() * 1e30),
     check="gradient",
 )
+
+
+def stretched(x):
+    return F.adaptive_avg_pool3d(x, (1, 1, 4))
+
+
+add(
+    "adaptive_mean_that_is_larger_than_its_input",
+    "overflow-order",
+    stretched,
+    [torch.tensor([[-3e38, 3e38, -2e38], [1, 2, 3]]).view(2, 1, 3, 1)],
+    lambda x: stretched(x[:, :, [0, 2, 1]]),
+    at((1, 0, 0, 0), INF, stretched),
+    at((0, 0, 0, 1), -1, stretched),
+    at((0, 0, 0, 1), 0, stretched),
+)
 add(
     "product_in_another_order",
     "overflow-order",
@@ -430,6 +446,27 @@ add(
     at(0, 3, true_length),
 )
 add("underflow_in_eager", "range", length, [[[3e-25, 1e-25]]], None, times(-1, true_length))
+
+
+def updated(x, y, z):
+    torch._foreach_addcdiv_([x := x.clone()], [y], [z], 0.5)
+    return x
+
+
+def truly_updated(x, y, z):
+    return (x + 0.5 * y.double() / z).float()
+
+
+add(
+    "overflow_inside_a_list_form",
+    "range",
+    updated,
+    [[-3e38, 1], [2.0, 2], [2.9e-39, 4]],
+    None,
+    at(0, -1, updated),
+    at(0, -1, truly_updated),
+    at(1, INF, updated),
+)
 
 
 def flushing(floor):

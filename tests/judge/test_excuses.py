@@ -13,10 +13,11 @@ from opparity._judge.rules import RULES
 
 pytestmark = pytest.mark.usefixtures("unconfirmed", "unshrunk")
 TWINS = load("excuses").TWINS
+NAMES = [pytest.param(name, marks=[pytest.mark.upstream] * (name == "cosh_of_a_list")) for name in TWINS]
 WRONG = [(name, number) for name, twins in TWINS.items() for number in range(len(twins.wrong))]
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_right_subject_is_spared_by_its_rule_alone(name, monkeypatch):
     twins = TWINS[name]
     rule, result = RULES[twins.rule], twins.run(twins.right)

@@ -126,6 +126,15 @@ def _taps(arguments: Arguments) -> float:
     return max(*each_way, incoming.numel() / max(incoming.size(1), 1))
 
 
+def _widest_window(arguments: Arguments) -> float:
+    """Adaptive windows overlap, so they may hold several terms even where the result is the larger."""
+    counts = arguments["output_size"]
+    axes = zip(arguments["self"].shape[-len(counts) :], counts, strict=True)
+    return math.prod(
+        max((-(-(i + 1) * n // count) - i * n // count for i in range(count)), default=1) for n, count in axes
+    )
+
+
 def _copies(arguments: Arguments) -> float:
     """The most copies that padding makes of one element, all of whose gradients are added into it."""
     widths = [max(width, 0) for width in arguments["padding"]]
@@ -218,6 +227,7 @@ TABLE = (
     # Sums and products.
     _row(r"(nan)?sum mean cumsum trace .*avg_pool.* col2im", _SUM_OVERFLOW, summing=True),
     _row("mean .*avg_pool.*", averages=True),
+    _row(r"_?adaptive_avg_pool\dd", terms=_widest_window),
     _row("sum mean", reduces=True),
     _row("prod cumprod", ("overflow-order", undefined.overflowing_product)),
     _row(

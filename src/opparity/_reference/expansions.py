@@ -1,5 +1,6 @@
 """The steps inside a fused operator: by PyTorch's decomposition, and by the formula in its manual."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,13 +36,33 @@ def expansions(node: Node, arguments: Arguments, evaluate: Evaluate) -> list[Exp
     if node.written and (pure := private.functional_form(node.op)) not in (None, node.op):
         # In-place and out= forms round as the function does, and few have a decomposition of their own.
         arguments = private.without_outs(node.op, arguments)
-        node, decomposition, formula = replace(node, written=()), pure, None
+        # An in-place `_foreach_` operator returns None, which its function does not.
+        results = node.results[:-1] if node.results[-1] is None else node.results
+        node, decomposition, formula = replace(node, written=(), results=results), pure, None
     elif hasattr(torch.ops.prims, node.semantics.name):
         decomposition = None
+    elif decomposition is None and private.op_name(node.op).startswith("aten::_foreach_") and node.semantics.pointwise:
+        decomposition = _item_by_item(getattr(torch.ops.aten, node.semantics.name))
     arguments = substitute(arguments, torch.Tensor, torch.Tensor.contiguous)
     ways = [(decomposition, False), (formula, True)]
     found = (_recorded(node, arguments, function, documented, evaluate) for function, documented in ways if function)
     return [expansion for expansion in found if expansion]
+
+
+def _item_by_item(plain: Any) -> Callable[..., Any]:
+    """A `_foreach_` operator as calls of the plain one, which takes its factor by name."""
+
+    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if "default" not in plain.overloads():
+            return plain(*args, **kwargs)
+        names = (parameter.name for parameter in private.parameters(plain.default))
+        return plain.default(**dict(zip(names, args, strict=False)), **kwargs)
+
+    def for_each(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        rows = zip(*(each if isinstance(each, list) else itertools.repeat(each) for each in args), strict=False)
+        return [call(*row, **kwargs) for row in rows]
+
+    return for_each
 
 
 def _recorded(
