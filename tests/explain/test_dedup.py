@@ -7,9 +7,10 @@ import torch
 
 from opparity._cases.case import Case, Tensor
 from opparity._cases.values import with_values
+from opparity._checks.errors import died
 from opparity._checks.outcome import Failure, Mismatch
 from opparity._core.settings import settings_from
-from opparity._core.vocabulary import Check, Severity
+from opparity._core.vocabulary import Check, Severity, Status
 from opparity._explain import dedup
 from opparity._explain.conditions import Condition, Trigger
 from opparity._explain.culprits import Culprit
@@ -243,6 +244,42 @@ def test_a_target_that_decomposes_an_operator_shares_the_finding_of_its_part(swe
 
     result = sweep(spoil, "sigmoid", "nn.functional.silu", cases=19)
     assert ("sigmoid", "nn.functional.silu") in grouped(result)
+
+
+def test_a_part_that_is_wrong_only_in_half_precision_is_found_although_the_decomposition_widens_it(sweep):
+    def spoil(op, out, _):
+        return out * 1.5 if op in (aten.sigmoid, aten.silu) and out.dtype == torch.float16 else out
+
+    result = sweep(spoil, "sigmoid", "nn.functional.silu", dtypes=["float16"], cases=19)
+    assert ("sigmoid", "nn.functional.silu") in grouped(result)
+
+
+def test_a_formula_that_gives_nan_for_large_and_infinite_operands_is_one_cause(sweep):
+    def spoil(op, out, args):
+        return out.masked_fill(args[0].abs() > 1e4, torch.nan) if op is aten.atan else out
+
+    assert grouped(sweep(spoil, "atan", "arctan", cases=228)) == [("atan", "arctan")]
+
+
+def test_a_failed_assertion_is_one_cause_within_a_family():
+    def key(family, said):
+        case = Case("any")
+        failure = Failure(died(case, Status.CRASH, "it died", said), Severity.WRONG, case, case)
+        assert dedup.general_key(failure) is None
+        return dedup.abort_key(failure, family)
+
+    said = "Check failed: index < axes ({0} vs. {0}) Shape: {1}".format
+    assert key("pooling", said(2, "(1,1)")) == key("pooling", said(3, "(1,4,4)")) != key("scan", said(2, "(1,1)"))
+    assert key("pooling", "Check failed: stride > 0") not in (None, key("pooling", said(2, "(1,1)")))
+    assert key("pooling", "") is None
+
+
+def test_a_trigger_names_the_rank_of_a_sample_without_a_batch(sweep):
+    def spoil(op, out, args):
+        return out + 1 if op is aten.avg_pool2d and args[0].ndim == 3 else out
+
+    (finding,) = sweep(spoil, "nn.functional.avg_pool2d", cases=380).findings
+    assert finding.trigger == "only when: x has 3 dimensions"
 
 
 def test_a_fault_is_not_shrunk_into_a_dtype_that_the_target_spoils_anyway(sweep):

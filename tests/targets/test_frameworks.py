@@ -58,6 +58,12 @@ def test_the_repro_needs_only_the_framework(other_python):
     assert finding.repro_confirmed and "AssertionError: got" in done.stderr
 
 
+@pytest.mark.upstream
+def test_a_composite_names_the_frameworks_operator_that_its_fault_comes_from():
+    result = opparity.check_op("F.silu", target="mlx", dtypes=["float16"], checks=["forward"], cases=120)
+    assert any("it comes from aten::sigmoid" in finding.message for finding in result.findings), result
+
+
 @jax.custom_vjp
 def square(x):
     return x * x

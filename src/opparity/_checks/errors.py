@@ -186,10 +186,10 @@ def raised(case: Case, error: BaseException, checks: frozenset[Check]) -> Mismat
     return kind(check, f"raises {type(cause).__name__}", message, raises=type(cause).__name__, error=summary(cause))
 
 
-def died(case: Case, status: Status, message: str) -> Mismatch:
+def died(case: Case, status: Status, message: str, said: str = "") -> Mismatch:
     """A process crashed or hung. Which pass it was in is not known."""
     check = Check.GRADIENT if case.backward else Check.LAYOUT if case.strided else Check.FORWARD
-    return Mismatch(Check(check_of(case.transform)) if case.transform else check, str(status), message)
+    return Mismatch(Check(check_of(case.transform)) if case.transform else check, str(status), message, error=said)
 
 
 def accepted(case: Case, rejection: BaseException) -> Mismatch:

@@ -52,7 +52,7 @@ class Mismatch:
     slot: Slot | None = None
     """The value at fault."""
     error: str = ""
-    """The exception's summary, when raising it is the failure."""
+    """The exception's summary, when raising it is the failure, or the error that a process died with."""
     excess: float | None = None
     """If it is a statistic of many elements that failed, how many times its limit that is."""
     numbers: tuple[Numbers, ...] = field(default=(), repr=False)

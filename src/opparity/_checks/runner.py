@@ -315,7 +315,8 @@ class Runner:
         case = member.reference.case
         if isinstance(death := errors.cause_of(error), Died):
             status = Status.TIMEOUT if death.timed_out else Status.CRASH
-            return failed(errors.died(case, status, str(death)), member.asked, member.reference, status=status)
+            mismatch = errors.died(case, status, str(death), death.said)
+            return failed(mismatch, member.asked, member.reference, status=status)
         reason = errors.refused(case, error) or errors.declined(
             error, (*self._target.refusals, *self._settings.refusals)
         )

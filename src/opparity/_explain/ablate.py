@@ -10,6 +10,7 @@ from opparity._cases.case import Backward, Case, Drawn, Tensor, Transform, dtype
 from opparity._cases.values import values_of, with_values
 from opparity._catalog.op import FLOATS
 from opparity._checks.outcome import Failure
+from opparity._core.text import plural
 from opparity._explain import edits, variations
 from opparity._explain.conditions import Condition, Trigger, traits_of_the_call
 from opparity._explain.edits import Edit
@@ -84,7 +85,7 @@ def _of_the_plainest_call(cache: ShrinkCache, case: Case) -> list[Condition]:
     """
     texts = _passing(cache, _neighbours(case)) or _passing(cache, _other_modes(case, cache.passing))
     texts = texts or _axis_texts(case, _smaller(case, cache.passing)) or _passing(cache, _lengthened(case))
-    return [Condition(text) for text in texts]
+    return [Condition(text) for text in texts or _passing(cache, _batched(case))]
 
 
 def _passing(cache: ShrinkCache, neighbours: Iterator[tuple[str, Case]]) -> list[str]:
@@ -132,6 +133,19 @@ def _lengthened(case: Case) -> Iterator[tuple[str, Case]]:
         for axis in (axis for axis, length in enumerate(tensor.shape) if length == 1 and tensor.storage is None):
             doubled = with_values(tensor, torch.cat([values_of(tensor)] * 2, axis))
             yield f"{name}.shape[{axis}] is 1", replace(case.with_tensor(name, doubled), untied=True)
+
+
+def _batched(case: Case) -> Iterator[tuple[str, Case]]:
+    """With one more leading axis, as a kernel may not expect a sample without a batch."""
+    name, first = next(iter(case.arguments.items()), ("", None))
+    if first is None or not first.ndim or any(t.storage is not None for t in case.arguments.values()):
+        return
+
+    def batched(key: str, tensor: Tensor) -> Tensor:
+        alike = key in case.arguments and tensor.ndim == first.ndim
+        return with_values(tensor, values_of(tensor)[None]) if alike else tensor
+
+    yield f"{name} has {plural(first.ndim, 'dimension')}", replace(case.map(batched), untied=True)
 
 
 def _structural(case: Case) -> Iterator[tuple[Edit, Condition]]:

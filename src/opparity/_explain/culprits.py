@@ -7,8 +7,9 @@ compilers and exporters follow them too, and the innermost culprit counts. Shard
 
 import cmath
 import contextlib
+import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +17,11 @@ import torch
 
 from opparity import _torch_private as private
 from opparity._aten.precision import wide
+from opparity._cases import given
 from opparity._cases.buffers import InputBuffers
-from opparity._cases.case import leaves, substitute
+from opparity._cases.case import Case, leaves, substitute
 from opparity._cases.observation import as_tensor, identical
+from opparity._catalog import lookup
 from opparity._checks import subject as subjects
 from opparity._checks.graph import Graph
 from opparity._checks.outcome import Failure
@@ -29,6 +32,7 @@ from opparity._core.known import DEATHS
 from opparity._explain import kernels
 from opparity._targets.base import Target
 from opparity._targets.eager import is_plain_eager
+from opparity._targets.frameworks.adapter import Framework
 
 _DEEPEST, _MOST_CALLS = 3, 16
 _CLOSE = 0.1
@@ -104,8 +108,7 @@ def _search(reference: LiveReference, failure: Failure, target: Target | None) -
     # An error that shows only over many elements or draws has no one value to follow.
     if (whole and len(calls) == 1) or failure.mismatch.values is None:
         return whole
-    others = _on_target(calls, target) if target else [_in_float64(call) for call in calls]
-    for call, other in zip(calls, others, strict=True):
+    for call, other in _candidates(calls, failure.ran.dtype, target):
         if other is not None and _differs(call.result, other):
             staged = reference.experiment()
             with _Swapping(call.path, other):
@@ -113,6 +116,27 @@ def _search(reference: LiveReference, failure: Failure, target: Target | None) -
                     culprit = _named(call, whole=len(outermost) == 1 and call is outermost[0])
                     return replace(culprit, single_precision=_within_single_precision(call.result, other))
     return whole
+
+
+def _candidates(calls: list[_Call], dtype: torch.dtype | None, target: Target | None) -> Iterable[tuple[_Call, Any]]:
+    """Each call with its other result, innermost first. A decomposition widens half precision, and a target may not."""
+    if target is None:
+        return [(call, _in_float64(call)) for call in calls]
+    if dtype in (torch.float16, torch.bfloat16):
+        narrow = [found for call in calls if len(call.path) > 1 and (found := _narrowed(call, dtype))]
+        calls = sorted([*calls, *narrow], key=lambda call: -len(call.path))
+    return zip(calls, _on_target(calls, target), strict=True)
+
+
+def _narrowed(call: _Call, dtype: torch.dtype) -> _Call | None:
+    """With eager's result in that dtype, so that an overflow which any kernel would have is not blamed on it."""
+    if all(tensor.dtype != torch.float32 for tensor in leaves(call.args, torch.Tensor)):
+        return None
+    args = substitute(call.args, torch.Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 else t)
+    try:
+        return replace(call, args=args, result=call.op(*_copied(args), **call.kwargs))
+    except RuntimeError:
+        return None
 
 
 def _is_whole(failure: Failure) -> bool:
@@ -198,15 +222,22 @@ def _on_target(calls: Sequence[_Call], target: Target) -> list[Any]:
 
 
 def _in_one_graph(calls: Sequence[_Call], target: Target) -> Iterator[list[torch.Tensor | None]]:
-    members = []
-    for call in calls:
-        kwargs = substitute(call.kwargs, torch.device, lambda _: torch.device(target.device))
-        part = subjects.for_inputs(_calling(call.op), call.args, kwargs, None, 0, "part")
-        assert part.case is not None
-        members.append((part, part.case, InputBuffers.of(part.case)))
+    members = [(part, case, InputBuffers.of(case)) for part, case in (_as_subject(call, target) for call in calls)]
     runs = Graph(target, members).run([material for *_, material in members], [{} for _ in members], 0) if calls else []
     for run in runs:
         yield [as_tensor(value) for value in run.of_kind("output").values()]
+
+
+def _as_subject(call: _Call, target: Target) -> tuple[Subject, Case]:
+    """Another framework has no ATen, so it gets the catalog's operator of the same name. Raises if there is none."""
+    if isinstance(target, Framework):
+        name = re.sub(r"^(special|linalg|fft)_", r"\1.", private.op_name(call.op).removeprefix("aten::").lstrip("_"))
+        entry = lookup.native().get(name) or lookup.native()[f"nn.functional.{name}"]
+        return subjects.for_op(entry), given.describe(entry.name, call.args, call.kwargs, {}, 0)[0]
+    kwargs = substitute(call.kwargs, torch.device, lambda _: torch.device(target.device))
+    part = subjects.for_inputs(_calling(call.op), call.args, kwargs, None, 0, "part")
+    assert part.case is not None
+    return part, part.case
 
 
 def _calling(op: Any) -> Any:

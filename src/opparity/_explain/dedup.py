@@ -19,6 +19,7 @@ from opparity._checks.outcome import DROPS_NAN, GENERAL_MANNERS, GIVES_NAN, Fail
 from opparity._checks.reference import CallConvention, stage
 from opparity._checks.runs import execute_alone
 from opparity._checks.subject import Subject
+from opparity._core.known import DEATHS
 from opparity._core.vocabulary import Check
 from opparity._explain import edits, kernels
 from opparity._explain.conditions import Trigger
@@ -37,6 +38,8 @@ def general_key(failure: Failure) -> tuple[str, ...] | None:
     mismatch = failure.mismatch
     if mismatch.manner in GENERAL_MANNERS:
         return (mismatch.manner,)
+    if mismatch.symptom in DEATHS:
+        return None
     said = complaint(mismatch)
     if re.search(r"\d|shape|size", mismatch.error.partition("; ")[0]):
         # A wrong sharding rule raises whatever a kernel says of the wrong shapes, often on one rank alone.
@@ -46,9 +49,15 @@ def general_key(failure: Failure) -> tuple[str, ...] | None:
     return ("raises", said[:_COMPARED]) if specific else None
 
 
+def abort_key(failure: Failure, family: str) -> tuple[str, ...] | None:
+    """One cause for the operators of a family that a failed assertion aborts. Other families may use the same words."""
+    said = complaint(failure.mismatch)[:_COMPARED]
+    return ("aborts", family, said) if said and failure.mismatch.symptom in DEATHS else None
+
+
 def complaint(mismatch: Mismatch) -> str:
     """What the exception says, without its figures and names, and once if it is repeated for each axis."""
-    return re.sub(r"\d+|'[^']*'|\[.*?\]", "", mismatch.error.partition("; ")[0])
+    return re.sub(r"\([\d, ]+\)|\d+|'[^']*'|\[.*?\]", "", mismatch.error.partition("; ")[0])
 
 
 def manner_of(failure: Failure, trigger: Trigger, with_keywords: bool) -> tuple[str, ...]:
@@ -69,9 +78,12 @@ def culprit_key(culprit: Culprit, failure: Failure, trigger: Trigger) -> tuple[s
     """The same whether the call was made directly or inside a composite, whose trigger speaks of other operands."""
     left_out = (*_NON_FINITE, "keyword", "frozen", "method", "fused")
     kernel = kernels.convention_of(culprit.kernel) if culprit.operands else culprit.kernel
-    # What turns an infinity into NaN also spreads a NaN, and what loses one NaN loses the one from inf - inf.
-    by_manner = {GIVES_NAN: GIVES_NAN, DROPS_NAN: "nan"}
-    operands = culprit.operands and by_manner.get(failure.mismatch.manner, culprit.operands)
+    # What turns an infinity into NaN also spreads a NaN, and makes one of a finite operand that overflows on the way.
+    # What loses one NaN loses the one from inf - inf.
+    manner = failure.mismatch.manner
+    operands = (
+        GIVES_NAN if manner == GIVES_NAN else "nan" if culprit.operands and manner == DROPS_NAN else culprit.operands
+    )
     # A step that overflows does so sooner in half precision.
     kind = _category(torch.float32 if "large" in trigger.key and _category(culprit.dtype) == "half" else culprit.dtype)
     return kernel, operands or kind, *_conditions(trigger, left_out)

@@ -21,10 +21,11 @@ _ONE_KERNEL = dict.fromkeys(("amax", "amin", "aminmax", "min"), "max") | {"argmi
 _ONE_KERNEL |= {"diag": "diagonal", "remainder": "fmod", "logaddexp2": "logaddexp", "fused_adamw": "fused_adam"}
 _ONE_KERNEL |= {"minimum": "maximum", "fmin": "fmax", "clamp_min": "clamp", "clamp_max": "clamp", "nanmedian": "median"}
 _ONE_KERNEL |= {"triu": "tril", "sub": "add", "rsub": "add", "var_mean": "var", "std": "var", "std_mean": "var"}
+_ONE_KERNEL |= {"bmm": "mm"}
 _CONVENTIONS = {
     "order": "gt ge lt le",
     "truth": "all any logical_and logical_or logical_xor logical_not count_nonzero bool",
-    "extreme": "max maximum argmax cummax sort topk kthvalue clamp relu celu hardtanh threshold "
+    "extreme": "max maximum argmax cummax sort topk kthvalue median clamp relu celu hardtanh threshold "
     "max_pool adaptive_max_pool",
 }
 _CONVENTION_OF = {name: convention for convention, names in _CONVENTIONS.items() for name in names.split()}

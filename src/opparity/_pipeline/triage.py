@@ -170,6 +170,8 @@ class Triage:
         traced = functools.cache(lambda: self._calls(source, failure))
         if self._may_share and (general := dedup.general_key(failure)):
             return _hashed(*general)
+        if self._may_share and source.entry and (abort := dedup.abort_key(failure, source.entry.family)):
+            return _hashed(*abort)
         if self._may_share and culprit is not None and culprit.single_precision:
             return _hashed(SINGLE_PRECISION)
         if self._may_share and dedup.drops_list_update(failure, traced):

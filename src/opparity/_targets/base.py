@@ -27,9 +27,10 @@ class Refused(Unsupported):
 class Died(Exception):
     """A process of the target's own crashed or hung. The target has already cleaned up after it."""
 
-    def __init__(self, message: str, timed_out: bool = False) -> None:
-        super().__init__(message)
-        self.timed_out = timed_out
+    def __init__(self, message: str, timed_out: bool = False, said: str = "") -> None:
+        """`said` is the error that it printed as it died."""
+        super().__init__(f"{message}: {said}" if said else message)
+        self.timed_out, self.said = timed_out, said
 
 
 class Batch(torch.nn.Module):

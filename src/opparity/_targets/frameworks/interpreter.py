@@ -107,7 +107,7 @@ class Interpreter:
         said = next(
             (re.sub(r"^[A-Z]\d{8} .*?\] ", "", line) for line in lines if re.match(r"F\d{8} |.*Error", line)), ""
         )
-        return Died(f"the framework's process {fate}{': ' if said else ''}{said.strip()[:200]}")
+        return Died(f"the framework's process {fate}", said=said.strip()[:200])
 
     def close(self) -> None:
         if (process := self._process) is not None:
