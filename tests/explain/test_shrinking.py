@@ -11,6 +11,7 @@ import opparity
 from opparity._cases.case import Case, Tensor
 from opparity._checks.outcome import OUT_OF_RANGE, Failure, Mismatch
 from opparity._core.vocabulary import Check, Severity
+from opparity._explain.ablate import _axis_texts
 from opparity._explain.shrink import keeps_symptom
 
 pytestmark = pytest.mark.usefixtures("unconfirmed")
@@ -186,3 +187,10 @@ def test_keys_and_values_of_attention_are_never_cut_to_different_lengths(unconfi
     result = opparity.check(subject, *torch.randn(3, 1, 2, 16, 8), reference=reference, checks=["forward"])
     assert result.status == "fail" and (5, 5) in lengths
     assert all(keys == values for keys, values in lengths)
+
+
+def test_a_trigger_names_only_the_first_few_of_many_axes():
+    def case(length):
+        return Case("cat", ([Tensor((length, length), torch.float32)] * 5,))
+
+    assert _axis_texts(case(2), [case(1)]) == ["x.shape[0], x.shape[1], y.shape[0] and 7 more are 2 or more"]

@@ -10,7 +10,7 @@ from opparity._cases.case import Backward, Case, Drawn, Tensor, Transform, dtype
 from opparity._cases.values import values_of, with_values
 from opparity._catalog.op import FLOATS
 from opparity._checks.outcome import Failure
-from opparity._core.text import plural
+from opparity._core.text import abridged, plural
 from opparity._explain import edits, variations
 from opparity._explain.conditions import Condition, Trigger, traits_of_the_call
 from opparity._explain.edits import Edit
@@ -25,7 +25,7 @@ _LAYOUT_WORDS = {
     "channels_last": "is channels-last",
     "given": "has the given strides",
 }
-_MOST_NEIGHBOURS = 8
+_MOST_NEIGHBOURS, _MOST_AXES = 8, 4
 _FORM_WORDS = {"method": "called as a method", "inplace": "in place", "out": "with out="}
 _MODE_WORDS = {"twice": "backward runs twice", "second": "create_graph=True", "checkpoint": "under checkpointing"}
 _MODE_WORDS |= {"reentrant": "under reentrant checkpointing"}
@@ -285,7 +285,8 @@ def _axis_texts(case: Case, smaller: Sequence[Case], last: bool = False) -> list
     texts = []
     for length, groups in sorted(needed.items(), reverse=True):
         least = sorted({axis for group in groups if not any(other < group for other in groups) for axis in group})
-        axes = " and ".join(f"{name}.shape[{axis}]" for _, name, axis in least)
+        names = [f"{name}.shape[{axis}]" for _, name, axis in least]
+        axes = " and ".join(names) if len(names) <= _MOST_AXES else abridged(names, _MOST_AXES - 1)
         texts.append(f"{axes} {'is' if len(least) == 1 else 'are'} {length} or more")
     return texts
 
