@@ -466,6 +466,7 @@ add(
     at(0, -1, updated),
     at(0, -1, truly_updated),
     at(1, INF, updated),
+    at(1, 1.00001, updated),
 )
 
 
