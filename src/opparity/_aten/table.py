@@ -130,9 +130,8 @@ def _widest_window(arguments: Arguments) -> float:
     """Adaptive windows overlap, so they may hold several terms even where the result is the larger."""
     counts = arguments["output_size"]
     axes = zip(arguments["self"].shape[-len(counts) :], counts, strict=True)
-    return math.prod(
-        max((-(-(i + 1) * n // count) - i * n // count for i in range(count)), default=1) for n, count in axes
-    )
+    # A window is n / count long, and starts at most 1 - gcd / count past an element.
+    return math.prod(math.ceil((n + count - math.gcd(n, count)) / count) for n, count in axes if count)
 
 
 def _copies(arguments: Arguments) -> float:
