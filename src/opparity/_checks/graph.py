@@ -55,9 +55,9 @@ class Graph:
             # Not through `self`, since a cycle would keep the tensors until the next collection.
             forward = self._first[0].call.forward
             return lambda *tensors: [forward(*tensors)]
-        # Exporters run the example, which may change it.
+        # Exporters run the example, which may change it. Of the first tensors, only a module's own are used again.
         examples = [
-            replace(run, inputs=material.fresh(run.device, run.case.arguments)).arguments
+            (replace(run, inputs=material.fresh(run.device, run.case.arguments)) if run.case.state else run).arguments
             for run, (_, _, material) in zip(self._first, origins, strict=True)
         ]
         batch = Batch([run.call for run in self._first], examples, [case for _, case, _ in origins])

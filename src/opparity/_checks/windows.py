@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import torch
 
-from opparity._aten.precision import inexact
+from opparity._aten.precision import differs, inexact
 from opparity._cases.observation import Slot, as_tensor, identical
 from opparity._checks.cuts import Cut, Indices
 from opparity._checks.reference import LiveReference
 from opparity._core.settings import Settings
-from opparity._judge.comparison import Window, slack_of
+from opparity._judge.comparison import Window, compared, slack_of
 from opparity._judge.evidence import WIDTH, Evidence, Tier
 from opparity._judge.judge import Part, Verdict, judge
 from opparity._judge.screening import Screen
@@ -68,6 +68,10 @@ class Windows:
         if screen is None or verdict.deviation:
             return verdict
         for indices in self._windows(screen.beyond(self._limit(screen, sample, evidence))):
+            if self._cut.pointwise and len(indices[0]) > _POINTWISE_SAMPLE:
+                indices = {0: self._unsettled(indices[0])}
+                if not len(indices[0]):
+                    continue
             found, _ = self._judged(indices, measure=False, part="furthest")
             if found.deviation:
                 return found
@@ -102,6 +106,21 @@ class Windows:
         times = self._got.numel() // got.numel()
         verdict = replace(verdict, judged=verdict.judged * times, unjudged=verdict.unjudged * times)
         return replace(verdict, deviation=deviation, difference=difference), evidence
+
+    def _unsettled(self, positions: torch.Tensor) -> torch.Tensor:
+        """The elements of a pointwise value that the cheap envelopes leave, so that only they get the dearest."""
+        slot, indices = self._slot, {0: positions}
+        reference, evidence = self._call(indices)
+        got, whole = self._cut.of(self._got, indices), self._cut.of(self._eager, indices)
+        exact, eager = evidence.values.get(slot), as_tensor(reference.eager.seen.get(slot))
+        if exact is None or eager is None or not exact.shape == eager.shape == got.shape:
+            return positions
+        c = compared(got, exact, whole, lambda: evidence.facts(slot))
+        left = c.error > c.slack
+        for tier in _TIERS:
+            if left.sum() > _POINTWISE_SAMPLE:
+                left &= c.error > c.allowed(evidence.spread(slot, tier))
+        return positions[left | differs(eager, whole)]
 
     def _call(self, indices: Indices) -> tuple[LiveReference, Evidence]:
         if (key := self._cut.key(indices)) not in self._latest:

@@ -63,12 +63,12 @@ class Screen:
         return own + torch.minimum(row_sizes[inverse, 0], self._columns[0, positions % self._width])
 
     def beyond(self, limit: float) -> Iterator[torch.Tensor]:
-        """The positions of the elements that are further than this, chunk by chunk, the furthest chunk first."""
+        """The positions of the elements that are further than this, chunk by chunk, the furthest of all first."""
         for number in sorted(range(len(self._largest)), key=self._largest.__getitem__, reverse=True):
             if self._largest[number] > limit:
                 distances = self._distances(number * self._step).flatten()
                 found = (distances > limit).nonzero()[:, 0]
-                yield found[distances[found].argsort(descending=True)] + number * self._step
+                yield found.roll(-int(distances[found].argmax())) + number * self._step
 
     def _column_sizes(self) -> torch.Tensor | None:
         if self._pointwise or len(self._shape) == 1 or not self._got.is_floating_point():

@@ -1,6 +1,7 @@
 """Where in the user's model a call is made: the module's path, and the line."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,19 +18,21 @@ _OURS = tuple(str(Path(__file__).parents[1] / package) for package in ("_locate"
 
 
 class Places:
-    def __init__(self, model: torch.nn.Module | None, returned: Callable[[str, Any], None]) -> None:
-        """`returned` is told of each call of a module as it ends, with its result."""
-        self._returned = returned
+    def __init__(self, model: torch.nn.Module | None) -> None:
         self.modules: list[torch.nn.Module] = []
         """Those that are running, the outermost first."""
         self._paths: dict[torch.nn.Module, str] = {} if model is None else {m: n for n, m in model.named_modules()}
         self._stack: list[str] = []
 
     @contextlib.contextmanager
-    def followed(self) -> Iterator[None]:
+    def followed(self, returned: Callable[[str, Any], None]) -> Iterator[None]:
+        """`returned` is told of each call of a module as it ends, with its result.
+
+        It is not kept, since a cycle through it would hold the model's weights until the next collection.
+        """
         with (
             register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
+            register_module_forward_hook(functools.partial(self._leave, returned), always_call=True),
         ):
             yield
 
@@ -43,9 +46,9 @@ class Places:
         self.modules.append(module)
         self._stack.append(self._paths.get(module, self._stack[-1] if self._stack else ""))
 
-    def _leave(self, module: torch.nn.Module, _: Any, result: Any) -> None:
+    def _leave(self, returned: Callable[[str, Any], None], module: torch.nn.Module, _: Any, result: Any) -> None:
         if self._stack and module in self._paths:
-            self._returned(self._stack[-1], result)
+            returned(self._stack[-1], result)
         del self._stack[-1:], self.modules[-1:]
 
     def name_of(self, tensor: torch.Tensor) -> str | None:

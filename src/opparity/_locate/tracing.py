@@ -75,7 +75,7 @@ class _Tracer(TorchFunctionMode):
         """`whole` are the modules to take as one operation each."""
         super().__init__()
         self.trace, self.non_finite = Trace(run.case.seed), NonFinite()
-        self.places = Places(run.call.owner, self._returned)
+        self.places = Places(run.call.owner)
         self.escaping: set[str] = set()
         """The modules whose values leave PyTorch."""
         self._replayable, self._whole, self._trains = replayable, whole, run.case.backward is not None
@@ -95,7 +95,7 @@ class _Tracer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with self._undo, self.places.followed(), self:
+        with self._undo, self.places.followed(self._returned), self:
             if self._replayable:
                 self._undo.enter_context(private.through_custom_functions(self._custom_function))
                 self._undo.enter_context(register_module_forward_pre_hook(self._before_module))

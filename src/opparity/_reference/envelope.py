@@ -1,5 +1,6 @@
 """How far rounding alone can move each element, measured by rerunning the oracle with jitter."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -55,8 +56,10 @@ class Envelope:
         self._oracle, self._seed = oracle, seed
         self._exact = {slot: oracle.values[slot] for slot in slots}
         self._diverged: set[Slot] = set()
-        self._made = 0
-        """How many of the first reruns."""
+        self._made = dict.fromkeys(self._exact, 0)
+        """How many of the first reruns each value has had."""
+        self._settled: set[Slot] = set()
+        """The values that have needed only their tails, and are not rerun for the sake of others."""
         self._kept: dict[Perturbation, Values] = {}
         self._plain, self._inner, self._legal = (_Runs(self._exact) for _ in range(3))
         self._counts: dict[tuple[Slot, Tier], tuple[int, int]] = {}
@@ -64,19 +67,41 @@ class Envelope:
 
     @cached_property
     def quick(self) -> Values:
+        self._settled.clear()
         self._rerun_up_to(_FIRST_RERUNS)
         return {slot: self._plain.rms(slot) for slot in self._exact}
 
     def at_least(self, slot: Slot) -> Iterator[torch.Tensor]:
-        """Rising lower bounds on the quick estimate, as if the reruns that are still to come moved nothing."""
+        """Rising lower bounds on the quick estimate.
+
+        The reruns that are still to come count as if they moved nothing, or as if only the last operators rounded.
+        """
+        tails: list[torch.Tensor] = []
+        for error in () if self._made[slot] else self._tail_errors(slot):
+            tails.append(torch.hypot(tails[-1], error.abs()) if tails else error.abs())
+            self._settled.add(slot)
+            yield tails[-1] / _FIRST_RERUNS**0.5
+        self._settled.discard(slot)
         for count in _EARLY_STOPS:
-            if self._made <= count:
+            if self._made[slot] <= count:
                 self._rerun_up_to(count)
-                yield self._plain.norms[slot] / _FIRST_RERUNS**0.5
+                norm = self._plain.norms[slot]
+                yield (torch.hypot(norm, tails[: _FIRST_RERUNS - count][-1]) if tails else norm) / _FIRST_RERUNS**0.5
+
+    def _tail_errors(self, slot: Slot) -> Iterator[torch.Tensor]:
+        """They stand in for the last of the first reruns, and have their styles."""
+        with contextlib.suppress(Diverged):
+            for number in range(_FIRST_RERUNS - 1, _EARLY_STOPS[0] - 1, -1):
+                style = Perturbation(self._seed * 1000 + number, gain=1, rounded=number % 2 == 1)
+                if (value := self._oracle.rerun_of_tail(style, slot)) is None:
+                    return
+                yield _error(value, self._exact[slot])
 
     def _rerun_up_to(self, count: int) -> None:
-        self._plain.add((self._jitter(n, rounded=n % 2 == 1) for n in range(self._made, count)), keep=False)
-        self._made = count
+        for number in range(count):
+            if due := [slot for slot, made in self._made.items() if made == number and slot not in self._settled]:
+                self._plain.add([self._jitter(number, rounded=number % 2 == 1, slots=due)], keep=False)
+                self._made |= dict.fromkeys(due, number + 1)
 
     @cached_property
     def with_internals(self) -> Values:
@@ -106,16 +131,17 @@ class Envelope:
         """Whether jitter alone changes the course of the work behind this value, such as a shape."""
         return slot in self.thorough and slot in self._diverged
 
-    def rerun(self, style: Perturbation, keep: bool = False) -> Values:
-        """The values whose work takes the recorded course."""
+    def rerun(self, style: Perturbation, keep: bool = False, slots: Sequence[Slot] = ()) -> Values:
+        """The values whose work takes the recorded course, of these slots or of all. Only a rerun of all is kept."""
+        slots = slots or list(self._exact)
         if style in self._kept:
-            return self._kept[style]
-        values = self._attempt(style, list(self._exact))
-        if not values and len(self._exact) > 1:
-            values = {slot: run[slot] for slot in self._exact if (run := self._attempt(style, [slot]))}
+            return {slot: value for slot, value in self._kept[style].items() if slot in slots}
+        values = self._attempt(style, slots)
+        if not values and len(slots) > 1:
+            values = {slot: run[slot] for slot in slots if (run := self._attempt(style, [slot]))}
         if abs(style.gain) == 1:
-            self._diverged |= self._exact.keys() - values.keys()
-        return self._kept.setdefault(style, values) if keep else values
+            self._diverged |= set(slots) - values.keys()
+        return self._kept.setdefault(style, values) if keep and len(slots) == len(self._exact) else values
 
     def _attempt(self, style: Perturbation, slots: Sequence[Slot]) -> Values:
         try:
@@ -153,14 +179,16 @@ class Envelope:
             up, down = (self._jitter(number, gain, inside=self._oracle.narrow) for gain in (_LOUD, -_LOUD))
             yield {slot: up[slot] + down[slot] for slot in up.keys() & down.keys()}
 
-    def _jitter(self, number: int, gain: float = 1, rounded: bool = False, inside: bool = False) -> Values:
+    def _jitter(
+        self, number: int, gain: float = 1, rounded: bool = False, inside: bool = False, slots: Sequence[Slot] = ()
+    ) -> Values:
         if self._oracle.rounds:
-            return self._errors(Perturbation(self._seed * 1000 + number, gain, rounded, inside))
+            return self._errors(Perturbation(self._seed * 1000 + number, gain, rounded, inside), slots=slots)
         # Where nothing rounds, all reruns of a kind are the same.
-        return self._errors(Perturbation(gain=1, rounded=rounded), keep=True)
+        return self._errors(Perturbation(gain=1, rounded=rounded), keep=True, slots=slots)
 
-    def _errors(self, style: Perturbation, keep: bool = False) -> Values:
-        return {slot: _error(value, self._exact[slot]) for slot, value in self.rerun(style, keep).items()}
+    def _errors(self, style: Perturbation, keep: bool = False, slots: Sequence[Slot] = ()) -> Values:
+        return {slot: _error(value, self._exact[slot]) for slot, value in self.rerun(style, keep, slots).items()}
 
 
 def _error(value: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,8 @@ from opparity._reference.choices import Audit, spreading_nan
 from opparity._reference.memory import Diverged
 from opparity._reference.noise import Noise, Perturbation, limit
 from opparity._reference.replay import Evaluate, Replay, schedule
-from opparity._reference.tape import Node, Recorder, Ref, Unrecordable, refuse_escapes
+from opparity._reference.tails import values_and_tails
+from opparity._reference.tape import Node, Recorder, Ref, Tape, Unrecordable, refuse_escapes
 
 Edit = tuple[Mapping[str, torch.Tensor], Mapping[Slot, torch.Tensor], float]
 """Masks of inputs and of cotangents, and the value that takes the place of those elements."""
@@ -56,6 +57,9 @@ class Oracle(Protocol):
 
     def rerun(self, style: Perturbation, slots: Sequence[Slot]) -> Values:
         """At least these values. Raises `Diverged` when the perturbation changes the course of the run."""
+
+    def rerun_of_tail(self, style: Perturbation, slot: Slot) -> torch.Tensor | None:
+        """The value when only the last operators are perturbed, if that is much cheaper. Raises `Diverged`."""
 
     def suspects(self, slot: Slot) -> Iterable[tuple[str, torch.Tensor]]:
         """The value as some common faults would make it, each with its description."""
@@ -105,16 +109,23 @@ class TapeOracle:
         tensors = {slot: value for slot, value in seen.items() if isinstance(value, torch.Tensor)}
         self._refs = dict(zip(tensors, recorder.finish(list(tensors.values())), strict=True))
         self._numbers = self._python_numbers(seen)
-        exact = self._exactly()
-        self.values = self._run(exact, Perturbation(), list(self._refs))
+        self._narrowed = False
+        self.values, self._tails = values_and_tails(self._tape, self._refs, self._first_replay)
+        self.values |= self._numbers
         if unrecorded and _apart(seen, unrecorded, {}) and _apart(seen, unrecorded, self._noise_levels()):
             raise Unrecordable("takes another path while it is being recorded")
-        self.weakness = "has an operator with no float64 kernel" if exact.narrowed else None
+        self.weakness = "has an operator with no float64 kernel" if self._narrowed else None
         self.rounds = bool(self._numbers) or any(not n.semantics.exact or n.drawn is not None for n in self._tape.nodes)
         stored = (unit(dtype) for dtype, _ in self._tape.storages if inexact(dtype))
         self.narrow = max(*stored, *astuple(grants), 0) > unit(torch.float32)
         self.scalar_error = scalars.error_in_float32(self._tape)
-        self.has_derivative = not (exact.narrowed or self._tape.hides_derivative)
+        self.has_derivative = not (self._narrowed or self._tape.hides_derivative)
+
+    def _first_replay(self, tape: Tape, wanted: Sequence[Ref]) -> list[torch.Tensor]:
+        replay = Replay(tape, Perturbation(), self._grants, notes_finite=True)
+        values = replay.run(wanted)
+        self._narrowed |= replay.narrowed
+        return values
 
     def _noise_levels(self) -> dict[Slot, float]:
         """How far rounding may move each value. One that cancels to noise is far from any other run of itself."""
@@ -177,7 +188,13 @@ class TapeOracle:
         return Replay(self._tape, Perturbation(), self._grants)
 
     def rerun(self, style: Perturbation, slots: Sequence[Slot]) -> Values:
-        return self._run(Replay(self._tape, style, self._grants), style, [s for s in slots if s in self._refs])
+        slots = [slot for slot in slots if slot in self._refs]
+        replayed = Replay(self._tape, style, self._grants).run([self._refs[slot] for slot in slots])
+        return dict(zip(slots, replayed, strict=True)) | self._jittered_numbers(style)
+
+    def rerun_of_tail(self, style: Perturbation, slot: Slot) -> torch.Tensor | None:
+        tail = self._tails.get(slot)
+        return None if tail is None else Replay(tail, style, self._grants).run([self._refs[slot]])[0]
 
     def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
         replay = self._exactly()
@@ -216,15 +233,14 @@ class TapeOracle:
                 numbers[slot] = tensor.to(wide(tensor.dtype))
         return numbers
 
-    def _run(self, replay: Replay, style: Perturbation, slots: Sequence[Slot]) -> Values:
-        values = dict(zip(slots, replay.run([self._refs[slot] for slot in slots]), strict=True))
-        if self._numbers:
-            read = [unit(ref.dtype) for ref in self._tape.items.values()]
-            depth = max((node.semantics.depth for node in self._tape.nodes), default=1)
-            amount = max(read, default=0) * 2 + bool(read) * unit(torch.float32) * math.sqrt(depth)
-            noise = Noise(style)
-            values |= {slot: noise.relative(number, amount) for slot, number in self._numbers.items()}
-        return values
+    def _jittered_numbers(self, style: Perturbation) -> Values:
+        if not self._numbers:
+            return {}
+        read = [unit(ref.dtype) for ref in self._tape.items.values()]
+        depth = max((node.semantics.depth for node in self._tape.nodes), default=1)
+        amount = max(read, default=0) * 2 + bool(read) * unit(torch.float32) * math.sqrt(depth)
+        noise = Noise(style)
+        return {slot: noise.relative(number, amount) for slot, number in self._numbers.items()}
 
 
 class BlackBoxOracle:
@@ -283,6 +299,9 @@ class BlackBoxOracle:
 
         values = {slot: noise.relative(value, amount) for slot, value in self._observe(change).items()}
         return {slot: limit(value, self._dtype) for slot, value in values.items()} if style.limited else values
+
+    def rerun_of_tail(self, style: Perturbation, slot: Slot) -> torch.Tensor | None:
+        return None
 
     def nudged(self, name: str, step: torch.Tensor, slots: Sequence[Slot]) -> Values:
         def change(key: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -46,18 +46,24 @@ _ADDING_SHARE = 0.5
 
 class Replay:
     def __init__(
-        self, tape: Tape, style: Perturbation, grants: AllowedPrecision, dtype: torch.dtype | None = None
+        self,
+        tape: Tape,
+        style: Perturbation,
+        grants: AllowedPrecision,
+        dtype: torch.dtype | None = None,
+        notes_finite: bool = False,
     ) -> None:
-        """With `dtype`, every operator rounds as if it had that dtype."""
+        """With `dtype`, every operator rounds as if it had that dtype.
+
+        An exact replay that `notes_finite` spares the jittered ones a second call of each operator.
+        """
         self.memory = Memory(tape)
         self.narrowed = False
         """Whether some operator had no float64 kernel and ran in its own dtype."""
         self._tape, self._style, self._grants, self._dtype = tape, style, grants, dtype
         self._noise, self._tiling, self._scores = Noise(style), Tiling(), Scores()
         self._signs = scalars.signs(style.seed)
-        self._notes_finite = not tape.replayed and style == Perturbation()
-        """The first replay spares the jittered ones a second call of each operator."""
-        tape.replayed = True
+        self._notes_finite = notes_finite
         self._rounded: dict[int, float] = {}
         """By storage, the unit that its values have been rounded to, where that is coarser than its dtype's."""
 
@@ -342,7 +348,7 @@ class Replay:
 
 
 def _exactly(tape: Tape, wanted: Sequence[Ref]) -> list[torch.Tensor]:
-    return Replay(tape, Perturbation(), AllowedPrecision()).run(wanted)
+    return Replay(tape, Perturbation(), AllowedPrecision(), notes_finite=True).run(wanted)
 
 
 def schedule(tape: Tape, wanted: Sequence[Ref]) -> list[tuple[Node, set[int]]]:

@@ -75,7 +75,6 @@ class Tape:
     """The tensors that were read into Python floats."""
     hides_derivative: bool = False
     """Whether the gradient is, by definition or through a Python number, not the derivative of the tape."""
-    replayed: bool = False
 
 
 class Recorder(private.DispatchMode):

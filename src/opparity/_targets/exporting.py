@@ -18,6 +18,7 @@ from opparity._cases.case import Case
 from opparity._core.errors import UsageError, summary
 from opparity._core.vocabulary import Check
 from opparity._targets.base import Batch, Refused, Runner, Script, Target, Unsupported
+from opparity._torch_private import compilers
 
 Loaded = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 """One call, ready to run: its tensors in, and the outputs of its `Flat` module out."""
@@ -174,7 +175,8 @@ class Exporter(Target):
         flats = [Flat(call, [self.feed(t) for t in own]) for call, own in zip(calls, examples, strict=True)]
         pairs = zip(self.trace(flats), examples, strict=True)
         traced = [attempt(self._admitted, *pair, stage="torch.export") for pair in pairs]
-        loaded = iter(self.load([call for call in traced if isinstance(call, Exported)]))
+        with compilers.composites_listed_once():
+            loaded = iter(self.load([call for call in traced if isinstance(call, Exported)]))
         return [
             (flat.trace, next(loaded) if isinstance(call, Exported) else call)
             for flat, call in zip(flats, traced, strict=True)

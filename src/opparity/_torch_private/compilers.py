@@ -214,6 +214,12 @@ def onnx_registry_reused() -> Iterator[None]:
         setattr(ONNXRegistry, "from_torchlib", original)  # noqa: B010
 
 
+def composites_listed_once() -> contextlib.AbstractContextManager[Any]:
+    """An export otherwise asks the dispatcher for all its composite operators anew for each of dozens of namespaces."""
+    utilities, name = importlib.import_module("torch._export.utils"), "_materialize_cpp_cia_ops"
+    return mock.patch.object(utilities, name, functools.cache(getattr(utilities, name)))
+
+
 @functools.cache
 def _remembered(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.cache(function)
