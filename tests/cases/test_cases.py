@@ -14,7 +14,7 @@ from opparity._cases.case import Domain, Drawn, Tensor
 from opparity._cases.generate import Generator, Key, Space
 from opparity._cases.values import allows, values_of, with_values
 from opparity._catalog import lookup
-from opparity._catalog.op import ALL, REAL
+from opparity._catalog.op import ALL, FLOAT8, REAL
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 shapes = st.lists(st.integers(0, 4), max_size=4).map(tuple)
@@ -97,3 +97,17 @@ def test_reading_an_expanded_tensor_as_dense_finds_poison(layout):
 def test_a_strict_domain_holds_under_every_recipe(shape, dtype, recipe, seed, nonzero):
     domain = Domain(0, 5, strict=True, nonzero=nonzero)
     assert allows(domain, values_of(Tensor(shape, dtype, Drawn(recipe, seed), domain)))
+
+
+@pytest.mark.parametrize("dtype", [*FLOAT8, torch.float8_e8m0fnu])
+def test_every_recipe_can_be_drawn_in_float8(dtype):
+    drawn = {recipe: values_of(Tensor((3, 4), dtype, Drawn(recipe))) for recipe in recipes.FLOATING}
+    assert {(values.shape, values.dtype) for values in drawn.values()} == {((3, 4), dtype)}
+    assert (drawn["near_one"].float().abs() <= 2).all()
+
+
+def test_a_draw_knows_the_same_of_itself_as_a_fresh_copy(additions):
+    for case in additions:
+        fresh = codec.decode(codec.encode(case))
+        for name in ("signature", "digest", "dtype", "strided", "elements", "arguments", "tensors"):
+            assert getattr(case, name) == getattr(fresh, name)

@@ -12,6 +12,7 @@ from torch import distributions as d
 from torch import nn
 
 import opparity
+from opparity import _torch_private as private
 from opparity._cases import tree
 from opparity._checks import flags
 from opparity._core.settings import Settings
@@ -275,6 +276,7 @@ def test_one_missing_gradient_does_not_make_a_kernel_forward_only():
         "torch.backends.fp32_precision = 'tf32'",
         "torch.backends.mkldnn.enabled = False",
         "torch.set_autocast_enabled('cpu', True)",
+        "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False",
         "torch.set_flush_denormal(True)",
         "torch.use_deterministic_algorithms(True)",
     ],
@@ -291,6 +293,19 @@ def test_what_a_subject_leaves_set_changes_nothing(statement):
     before = flags.current()
     assert [check(function) for function in (double, steeper, lambda x: x * 2.02)] == ["pass", "fail", "fail"]
     assert flags.current() == before
+
+
+@pytest.mark.parametrize("seed", [0, 5, 2**40, -3])
+def test_any_use_of_the_generator_counts_as_a_draw(seed):
+    def drew(use):
+        use(generator := torch.Generator().manual_seed(seed))
+        return private.has_drawn(generator.get_state(), seed)
+
+    assert not drew(lambda generator: torch.rand(0, generator=generator))
+    assert drew(lambda generator: generator.manual_seed(seed + 1))
+    # The generator makes 624 numbers at a time.
+    for count in (1, 312, 623, 624, 625, 1248):
+        assert drew(lambda generator, count=count: torch.rand(count, generator=generator))
 
 
 def test_inference_mode_is_left_again():

@@ -94,6 +94,23 @@ def test_short_rows_are_screened_together_and_a_wrong_channel_still_stands_out()
     assert Screen(got, eager, pointwise=False).furthest(1, 1).tolist() == [11]
 
 
+@pytest.mark.slow
+def test_a_fault_among_many_elements_that_cancel_is_found():
+    def by_erf(x):
+        return x * 0.5 * (1 + (x * 0.5**0.5).erf())
+
+    def spoilt(x):
+        result = by_erf(x)
+        result[position] += 3e-5
+        return result
+
+    x = randn(600_000) - 3
+    position = int((x < -4).nonzero()[40_000])
+    assert forward(by_erf, F.gelu, x).status == "pass"
+    (finding,) = forward(spoilt, F.gelu, x).findings
+    assert finding.message.startswith(f"result[{position}]: got")
+
+
 def test_a_wrong_tail_of_a_pointwise_function_is_found_however_small_it_is():
     x = randn(600_000).index_fill(0, torch.tensor([77]), -30)
     assert forward(lambda x: x.sigmoid().where(x > -20, 0), torch.sigmoid, x).status == "fail"

@@ -18,6 +18,7 @@ import opparity
 from opparity._checks import subject as subjects
 from opparity._core.settings import settings_from
 from opparity._locate import parts
+from opparity._locate.locating import whole_call
 from opparity._locate.trace import Operation
 from opparity._locate.tracing import trace_of
 
@@ -162,6 +163,21 @@ def test_only_live_activations_are_kept(monkeypatch):
     assert [alive() for _ in trace.replay(trace.operations[-1:])] <= [3]
     monkeypatch.setattr(parts, "_BYTES_AT_ONCE", 37 * 3 * 4 * 8)
     assert [len(chunk) for chunk in parts._chunks(trace, [trace.operations])] == [8] * 5
+
+
+def test_tracing_lets_go_of_its_copy_of_the_weights_without_a_collection():
+    def alive():
+        return sum(type(item) is nn.Parameter and item.shape == (41, 3) for item in gc.get_objects())
+
+    subject = subjects.for_inputs(nn.Sequential(nn.Linear(3, 41), nn.Tanh()), (torch.randn(2, 3),), {}, None, 0)
+    case = whole_call(subject, backward=False)
+    gc.disable()
+    try:
+        before = alive()
+        assert len(trace_of(subject, subject.function, case).trace.operations) == 2
+        assert alive() == before
+    finally:
+        gc.enable()
 
 
 def test_a_replay_keeps_the_products_that_nothing_writes_to(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -15,7 +16,7 @@ class Inputs:
 
     tensors: dict[str, torch.Tensor]
     buffers: dict[str | int, torch.Tensor]
-    """The whole storages, flat."""
+    """The whole storages, flat. One that is nothing but one tensor's elements in order may be left out."""
 
 
 class InputBuffers:
@@ -30,6 +31,7 @@ class InputBuffers:
         self.buffers: dict[str | int, torch.Tensor] = {}
         for name, spec in specs.items():
             self._store(name, spec)
+        self._plain = {name for name, spec in specs.items() if _is_plain(spec, self.values[name])}
 
     @classmethod
     def of(cls, case: Case) -> "InputBuffers":
@@ -41,18 +43,26 @@ class InputBuffers:
 
     def fresh(self, device: str = "cpu", names: Collection[str] | None = None) -> Inputs:
         """Of the named tensors, or of all."""
-        specs = self.specs if names is None else {name: self.specs[name] for name in names}
-        wanted = self.buffers if names is None else {self.key(name): self.buffers[self.key(name)] for name in names}
-        staying = {self.key(name) for name, spec in self.specs.items() if spec.on_host or device == "cpu"}
-        buffers = {key: flat.clone() if key in staying else flat.to(device) for key, flat in wanted.items()}
+        buffers: dict[str | int, torch.Tensor] = {}
         made: dict[tuple[object, ...], torch.Tensor] = {}
         tensors = {}
-        for name, spec in specs.items():
-            identity = (self.key(name), spec.shape, spec.geometry, spec.requires_grad)
-            if identity not in made:
-                made[identity] = view(buffers[self.key(name)], spec).detach().requires_grad_(spec.requires_grad)
+        for name in self.specs if names is None else names:
+            spec = self.specs[name]
+            if name in self._plain and device == "cpu":
+                tensors[name] = self.values[name].clone().requires_grad_(spec.requires_grad)
+                continue
+            key = self.key(name)
+            if key not in buffers:
+                stays = device == "cpu" or key in self._on_host
+                buffers[key] = self.buffers[key].clone() if stays else self.buffers[key].to(device)
+            if (identity := (key, spec.shape, spec.geometry, spec.requires_grad)) not in made:
+                made[identity] = view(buffers[key], spec).detach().requires_grad_(spec.requires_grad)
             tensors[name] = made[identity]
         return Inputs(tensors, buffers)
+
+    @cached_property
+    def _on_host(self) -> set[str | int]:
+        return {self.key(name) for name, spec in self.specs.items() if spec.on_host}
 
     def gaps(self, key: str | int) -> torch.Tensor:
         """A mask of the storage's elements that belong to no tensor."""
@@ -71,6 +81,12 @@ class InputBuffers:
             self.buffers[key] = poisoned(spec.geometry.extent, spec.dtype)
         distinct = tuple(slice(1 if stride == 0 else None) for stride in spec.geometry.strides)
         view(self.buffers[key], spec)[distinct].copy_(values[distinct])
+
+
+def _is_plain(spec: Tensor, values: torch.Tensor) -> bool:
+    """Whether a clone of the values is the tensor, with its strides and all of its storage."""
+    alone = spec.layout == "contiguous" and spec.given is None and spec.storage is None
+    return alone and values.stride() == spec.geometry.strides
 
 
 def view(buffer: torch.Tensor, spec: Tensor) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """A case: one call, as frozen data that workers, the shrinker and repros all share."""
 
+import hashlib
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -18,8 +20,8 @@ LARGE = 2**20
 COSTLY = 2**21
 """A user's call with more gets one variant of each kind, and few repetitions."""
 _HEAVY = 2**23
-_DERIVED = ("arguments", "tensors", "signature")
-"""The cached properties of a case."""
+_OF_SIGNATURE = ("signature", "digest", "dtype", "strided", "elements", "heavy", "huge")
+"""The cached properties of a case that do not depend on its values."""
 
 Form = Literal["function", "method", "inplace", "out"]
 Producer = Literal["neg", "clone"]
@@ -79,7 +81,7 @@ class Tensor:
     def ndim(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
@@ -87,9 +89,15 @@ class Tensor:
     def inexact(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
-    @property
+    @cached_property
     def geometry(self) -> layouts.Geometry:
         return self.given or layouts.geometry(self.layout, self.shape)
+
+    def drawn(self, values: Drawn) -> "Tensor":
+        """With another recipe. What has been worked out from its shape is kept."""
+        copy = object.__new__(Tensor)
+        vars(copy).update(vars(self), values=values, numel=self.numel, geometry=self.geometry)
+        return copy
 
     def laid_out(self, layout: str) -> "Tensor":
         """In the named layout, or contiguous where that layout does not apply."""
@@ -210,12 +218,12 @@ class Case:
     @cached_property
     def arguments(self) -> dict[str, Tensor]:
         """The tensors that are passed in, by a name that is a Python identifier."""
-        named = {key: list(_tensors_in(value)) for key, value in self.kwargs.items()}
-        letters = (name for name in _letters() if name not in self.kwargs)
-        tensors = {next(letters): tensor for tensor in _tensors_in(self.args)}
-        for key, found in named.items():
-            usable = len(found) == 1 and key.isidentifier() and key not in _RESERVED
-            tensors |= {key if usable else next(letters): tensor for tensor in found}
+        letters = itertools.filterfalse(self.kwargs.__contains__, _letters())
+        tensors = {next(letters): tensor for tensor in leaves(self.args, Tensor)}
+        for key, value in self.kwargs.items():
+            if found := leaves(value, Tensor):
+                usable = len(found) == 1 and key.isidentifier() and key not in _RESERVED
+                tensors |= {key if usable else next(letters): tensor for tensor in found}
         return tensors
 
     @cached_property
@@ -223,19 +231,19 @@ class Case:
         """The arguments, then the state."""
         return self.arguments | {f"self.{name}": tensor for name, tensor in self.state.items()}
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype | None:
         """The dtype that the case is filed under: the first floating one, else the first."""
         tensors = sorted(self.tensors.values(), key=lambda tensor: not tensor.inexact)
         return tensors[0].dtype if tensors else self.kwargs.get("dtype")
 
-    @property
+    @cached_property
     def strided(self) -> bool:
         """Whether opparity chose a layout other than contiguous."""
         chosen = (tensor.layout for tensor in self.tensors.values() if tensor.given is None)
         return any(layout != "contiguous" for layout in (*chosen, self.out_layout))
 
-    @property
+    @cached_property
     def elements(self) -> int:
         return sum(tensor.numel for tensor in self.arguments.values())
 
@@ -243,12 +251,12 @@ class Case:
     def large(self) -> bool:
         return self.elements > LARGE
 
-    @property
+    @cached_property
     def heavy(self) -> bool:
         """Whether a module's state is so large that copies of it, and reruns in float64, are kept few."""
         return sum(tensor.numel for tensor in self.state.values()) > _HEAVY
 
-    @property
+    @cached_property
     def huge(self) -> bool:
         return any(tensor.numel > HUGE for tensor in self.tensors.values())
 
@@ -259,6 +267,11 @@ class Case:
         if self.transform or self.history:
             return f"{own} {self.transform} {[earlier.signature for earlier in self.history]} {self.after_a_write}"
         return own
+
+    @cached_property
+    def digest(self) -> int:
+        """The signature as a number."""
+        return int.from_bytes(hashlib.blake2b(self.signature.encode(), digest_size=8).digest())
 
     @property
     def scalars(self) -> list[float]:
@@ -277,11 +290,18 @@ class Case:
     def alone(self) -> "Case":
         return changed(self, history=(), after_a_write=False) if self.history else self
 
-    def map(self, change: Callable[[str, Tensor], Tensor]) -> "Case":
-        """The case with `change(name, tensor)` in place of each tensor."""
-        names = iter(self.tensors)
-        args, kwargs, state = substitute((self.args, self.kwargs, self.state), Tensor, lambda t: change(next(names), t))
-        return changed(self, args=args, kwargs=kwargs, state=state)
+    def map(self, change: Callable[[str, Tensor], Tensor], **others: Any) -> "Case":
+        """The case with `change(name, tensor)` in place of each tensor, and perhaps with other fields."""
+        tensors = {name: change(name, tensor) for name, tensor in self.tensors.items()}
+        following = iter(tensors.values())
+        args, kwargs, state = substitute((self.args, self.kwargs, self.state), Tensor, lambda _: next(following))
+        arguments = {name: tensors[name] for name in self.arguments} if state else tensors
+        return changed(self, args=args, kwargs=kwargs, state=state, tensors=tensors, arguments=arguments, **others)
+
+    def as_draw_of(self, structure: "Case") -> "Case":
+        """Itself, given that it differs from `structure` only in its values. That is worked out once for all draws."""
+        vars(self).update(zip(_OF_SIGNATURE, _read_of_signature(structure), strict=True))
+        return self
 
     def with_tensor(self, name: str, tensor: Tensor) -> "Case":
         """The case with one tensor changed, along with its twins when it is passed more than once."""
@@ -289,12 +309,18 @@ class Case:
         return self.map(lambda key, t: tensor if key == name or (t.storage is not None and t == old) else t)
 
 
+_FIELDS = {kind: [each.name for each in fields(kind)] for kind in (Case, Tensor)}
+_READERS = {kind: operator.attrgetter(*names) for kind, names in _FIELDS.items()}
+_read_of_signature = operator.attrgetter(*_OF_SIGNATURE)
+
+
 def changed(original: Data, **changes: Any) -> Data:
-    """`dataclasses.replace` without its checks, which take a tenth of the time of a small case."""
-    copy = object.__new__(type(original))
-    vars(copy).update(vars(original), **changes)
-    for name in _DERIVED:
-        vars(copy).pop(name, None)
+    """`dataclasses.replace` without its checks, which take a tenth of the time of a small case.
+
+    Cached properties are dropped, unless they are among the changes.
+    """
+    copy = object.__new__(kind := type(original))
+    vars(copy).update(zip(_FIELDS[kind], _READERS[kind](original), strict=True), **changes)
     return copy
 
 
@@ -328,8 +354,17 @@ def substitute(value: Any, kind: type | tuple[type, ...], change: Callable[[Any]
 
 
 def leaves(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    found: list[Any] = []
-    substitute(value, kind, found.append)
+    """Those that `substitute` would change, in its order."""
+    if isinstance(value, kind):
+        return [value]
+    container = type(value)
+    if container is Record:
+        return leaves(value.fields, kind)
+    if container not in (tuple, list, dict):
+        return []
+    found = []
+    for item in value.values() if container is dict else value:
+        found += leaves(item, kind)
     return found
 
 
@@ -338,10 +373,6 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 
 
 _RESERVED = {"fn", "run", "result", "got", "expected", "allowed", "subject", "torch", "module", "load", "lambda"}
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return leaves(value, Tensor)
 
 
 def _letters() -> Iterator[str]:

@@ -33,7 +33,7 @@ class Chooser:
         self._rng = rng
         self._coverage = coverage
         self._balanced: list[Choice] = []
-        self._uses: Counter[str] = Counter()
+        self._uses: dict[str, int] = {}
 
     def pick(self, kind: str, weights: Sequence[float]) -> int:
         key = self._key(kind)
@@ -70,14 +70,14 @@ class Chooser:
 
     def _key(self, kind: str) -> str:
         # Counting by kind keeps most keys in place when a replay takes another branch.
-        self._uses[kind] += 1
-        return kind if self._uses[kind] == 1 else f"{kind}#{self._uses[kind]}"
+        uses = self._uses[kind] = self._uses.get(kind, 0) + 1
+        return kind if uses == 1 else f"{kind}#{uses}"
 
     def _most_overdue(self, key: str, weights: Sequence[float], rng: random.Random, coverage: Coverage) -> int:
-        def overdue(index: int) -> float:
+        overdue = []
+        for index, weight in enumerate(weights):
             seen, need = coverage[key, index].get, 0.0
             for other in (*self._balanced, (key, index)):
                 need += 1 / (seen(other, 0) + 0.4)
-            return weights[index] * need * (0.7 + 0.6 * rng.random())
-
-        return max(range(len(weights)), key=overdue)
+            overdue.append(weight * need * (0.7 + 0.6 * rng.random()))
+        return overdue.index(max(overdue))

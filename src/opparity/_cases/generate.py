@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -96,10 +96,7 @@ class Generator:
         if (other := self._derived(structure, key)) is not None:
             return other
         case = self._revalue(structure, key)
-        if case.invalid is None:
-            # Draws differ only in their values, so the signature is spelled out once for all of them.
-            vars(case)["signature"] = structure.signature
-        return case
+        return case.as_draw_of(structure) if case.invalid is None else case
 
     def replay(self, choices: Mapping[str, int]) -> Case:
         """The call that these decisions give, with normal values."""
@@ -238,9 +235,9 @@ class Generator:
 
     def _with_gradient(self, case: Case, chooser: Chooser) -> Case:
         space = self._space
-        names = [name for name, t in case.tensors.items() if _may_take_gradient(name, t)]
+        names = [name for name, t in case.tensors.items() if _may_take_gradient(name, t)] if space.modes else []
         optional = space.plain or space.layouts
-        if not (names and space.modes) or (optional and not chooser.pick("grad", (3, 2))):
+        if not names or (optional and not chooser.pick("grad", (3, 2))):
             return case
         if len(names) > 1 and chooser.pick("subset", (1, 1)):
             names = [name for name in names if not chooser.pick(f"frozen:{name}", (1, 1))] or names[-1:]
@@ -254,7 +251,8 @@ class Generator:
     def _with_form(self, case: Case, chooser: Chooser) -> Case:
         forms = [form for form in self._space.forms if form != "out" or case.backward is None]
         weights = [{"function": 7, "out": 2.5}.get(form, 1) for form in forms]
-        return changed(case, form=forms[chooser.pick("form", weights)])
+        form = forms[chooser.pick("form", weights)]
+        return case if form == case.form else changed(case, form=form)
 
     def _with_layouts(self, case: Case, chooser: Chooser) -> Case:
         space = self._space
@@ -292,25 +290,25 @@ class Generator:
         )
         valued = {name: Drawn(recipe if name in hostile else others, rng.getrandbits(31)) for name in free}
         # Exporters bake a module's state into the graph, so all draws of a signature share it.
-        state = [name for name, t in case.tensors.items() if name not in case.arguments and isinstance(t.values, Drawn)]
-        valued |= {name: Drawn("normal", self._seed + 1000 * key.signature + n) for n, name in enumerate(state)}
+        for number, name in enumerate(name for name, t in case.state.items() if isinstance(t.values, Drawn)):
+            valued[f"self.{name}"] = Drawn("normal", self._seed + 1000 * key.signature + number)
         measure = key.draw == 0 and key.signature in range(0, 20, 5)
-        case = changed(with_recipes(case, valued), seed=rng.getrandbits(31), measure=measure)
+        case = with_recipes(case, valued, seed=rng.getrandbits(31), measure=measure)
         return (
             case if case.invalid is None else spoil(case, rng, "inplace" in self._space.forms, self._space.two_devices)
         )
 
 
-def with_recipes(case: Case, drawn: Mapping[str, Drawn]) -> Case:
+def with_recipes(case: Case, drawn: Mapping[str, Drawn], **others: Any) -> Case:
     """The case with new recipes. A tensor that is passed twice keeps one set of values."""
     shared = {case.tensors[name].storage: value for name, value in drawn.items()}
 
     def revalue(name: str, tensor: Tensor) -> Tensor:
         if name not in drawn:
             return tensor
-        return changed(tensor, values=drawn[name] if tensor.storage is None else shared[tensor.storage])
+        return tensor.drawn(drawn[name] if tensor.storage is None else shared[tensor.storage])
 
-    return case.map(revalue)
+    return case.map(revalue, **others)
 
 
 def _layout(chooser: Chooser, name: str, tensor: Tensor, overlap: bool) -> str:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -35,8 +34,7 @@ def range_of(dtype: torch.dtype) -> Range:
     return Range(info.eps, max(info.tiny, single.tiny), min(info.max, single.max))
 
 
-@dataclass(frozen=True)
-class Dice:
+class Dice(NamedTuple):
     """Seeded random tensors of one shape."""
 
     shape: tuple[int, ...]
@@ -44,16 +42,18 @@ class Dice:
     precision: torch.dtype = torch.float32
     """Of the random digits. Drawing float64 is several times slower."""
 
+    def digits(self) -> torch.Tensor:
+        """Normal, in the precision that they are drawn in."""
+        return torch.randn(self.shape, generator=self.generator, dtype=self.precision)
+
     def normal(self) -> torch.Tensor:
-        return torch.randn(self.shape, generator=self.generator, dtype=self.precision).double()
+        return self.digits().double()
 
     def uniform(self, low: float = 0, high: float = 1) -> torch.Tensor:
         return torch.empty(self.shape, dtype=torch.float64).uniform_(low, high, generator=self.generator)
 
     def integers(self, low: int, high: int) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=torch.int64).random_(
-            low, min(high + 1, 2**63 - 1), generator=self.generator
-        )
+        return torch.randint(low, min(high + 1, 2**63 - 1), self.shape, generator=self.generator)
 
     def number(self) -> float:
         return torch.rand((), generator=self.generator, dtype=torch.float64).item()
@@ -65,8 +65,11 @@ class Dice:
         return _options(repr(options), options, dtype).take(self.integers(0, len(options) - 1))
 
     def magnitudes(self, low: float, high: float) -> torch.Tensor:
-        """Both signs, log-uniform. Half the time all share one order of magnitude, so that none hides the rest."""
-        exponents = self.uniform(math.log(low), math.log(high))
+        """Both signs, log-uniform. Half the time all share one order of magnitude, so that none hides the rest.
+
+        In a dtype as coarse as float8, `low` may lie above `high`, and then stands for both.
+        """
+        exponents = self.uniform(math.log(low), math.log(max(low, high)))
         if self.one(2):
             exponents = exponents.flatten()[0] - self.uniform()
         return exponents.exp() * self.among(1, -1)

@@ -13,6 +13,7 @@ from opparity._cases.structures import STRUCTURES, without_repeats
 
 _PERIOD = 251
 """A prime, so that an index that wraps at a power of two lands on another value."""
+_ANY = Domain()
 _FEW, _MANY = 2**16, 2**19
 _LEAVE_SOFT_BOUNDS = recipes.NON_FINITE | {"ties", "zeros", "near_one", "limits"}
 
@@ -26,7 +27,8 @@ def values_of(tensor: Tensor) -> torch.Tensor:
     elif tensor.numel > case.HUGE:
         values = period_of(tensor).repeat(tensor.numel // _PERIOD + 1)[: tensor.numel].view(tensor.shape)
     else:
-        values = _draw(tensor, tensor.values).to(tensor.dtype)
+        values = _draw(tensor, tensor.values)
+        values = values if values.dtype == tensor.dtype else values.to(dtype=tensor.dtype)
         # Rounding makes repeats of its own, so they are removed after it.
         if tensor.domain.structure == "increasing":
             values = without_repeats(values)
@@ -71,7 +73,7 @@ def with_values(tensor: Tensor, values: torch.Tensor) -> Tensor:
 
 def allows(domain: Domain, values: torch.Tensor) -> bool:
     """Whether a generator could have promised these values to the operator."""
-    if domain == Domain():
+    if domain == _ANY:
         return True
     numbers = values.abs() if values.is_complex() else values.double()
     inside = (numbers >= domain.low) & (numbers <= domain.high)
@@ -93,6 +95,9 @@ def _draw(tensor: Tensor, drawn: Drawn) -> torch.Tensor:
     mild = domain.mild or tensor.dtype.is_complex or domain.structure not in (None, "sorted", "increasing")
     if (mild and recipe in recipes.EXTREME) or ((domain.finite or domain.strict) and recipe in recipes.NON_FINITE):
         recipe = "normal"
+    if recipe == "normal" and tensor.dtype == precision and domain == _ANY:
+        # The commonest draw by far needs no trip through float64.
+        return dice.digits()
     if tensor.dtype == torch.bool:
         values = recipes.booleans(recipe, dice) | domain.nonzero
     elif tensor.inexact:

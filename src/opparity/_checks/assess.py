@@ -1,6 +1,5 @@
 """Puts a trial through the checks and sums up."""
 
-import hashlib
 from collections.abc import Callable
 
 import torch
@@ -36,11 +35,12 @@ def first_mismatch(trial: Trial, checks: frozenset[Check]) -> Mismatch | None:
         return _under_a_transform(trial, Check(check_of(trial.case.transform)))
     # Further calls would be no part of the history that a repro has.
     wanted = checks - {Check.RNG, Check.REPEAT} if trial.case.history else checks
-    mismatch = next(filter(None, (run(trial) for names, run in _CHECKS if names & wanted)), None)
-    if mismatch and Check.REPEAT in checks and mismatch.shape is not None:
-        # A value that came from uninitialised memory would otherwise be reported with a repro that may pass.
-        return repeat.uninitialised(trial) or mismatch
-    return mismatch
+    for names, run in _CHECKS:
+        if not names.isdisjoint(wanted) and (mismatch := run(trial)):
+            # A value that came from uninitialised memory would otherwise be reported with a repro that may pass.
+            of_values = Check.REPEAT in checks and mismatch.shape is not None
+            return (of_values and repeat.uninitialised(trial)) or mismatch
+    return None
 
 
 def _under_a_transform(trial: Trial, check: Check) -> Mismatch | None:
@@ -68,7 +68,7 @@ def assess(
 ) -> Outcome:
     if mismatch := first_mismatch(trial, checks):
         if trial.case.history and trial.subject.op is None and _depends_on_history(trial):
-            return Outcome(Status.UNSUPPORTED, digest(trial.case), reason="the reference too depends on earlier calls")
+            return Outcome(Status.UNSUPPORTED, trial.case.digest, reason="the reference too depends on earlier calls")
         return failed(mismatch, asked, trial.reference, company, retry=retry)
     difference = None
     if trial.difference:
@@ -84,7 +84,7 @@ def assess(
     status = Status.INCONCLUSIVE if doubts else Status.PASS if trial.judged else None
     return Outcome(
         status,
-        digest(trial.case),
+        trial.case.digest,
         frozenset((trial.judged | trial.doubts.keys()) - doubts.keys()),
         reason=next(iter(doubts.values()), "" if status else "none of the checks applies to it"),
         doubted=frozenset(doubts),
@@ -124,11 +124,7 @@ def failed(
         company,
         bool(reference and reference.random),
     )
-    return Outcome(status, digest(ran), frozenset({mismatch.check}), failure=failure)
-
-
-def digest(case: Case) -> int:
-    return int.from_bytes(hashlib.blake2b(case.signature.encode(), digest_size=8).digest())
+    return Outcome(status, ran.digest, frozenset({mismatch.check}), failure=failure)
 
 
 def _is_empty(trial: Trial) -> bool:
@@ -136,8 +132,10 @@ def _is_empty(trial: Trial) -> bool:
     empties = [not tensor.numel for tensor in trial.case.arguments.values()]
     if empties and (any(empties) if trial.subject.op else all(empties)):
         return True
+    if trial.elements:
+        return False
     values = trial.eager.of_kind("output").values()
     plain = any(isinstance(value, int | str | bytes | torch.dtype) for value in values)
     # Without the forward check, the outputs' memory has still been looked at.
     numbers = any((tensor := as_tensor(value)) is not None and tensor.numel() for value in values)
-    return not (trial.elements or plain or numbers)
+    return not (plain or numbers)

@@ -59,7 +59,7 @@ def in_force(flags: Flags) -> Iterator[None]:
     before, threads, grad = _read(), torch.autograd.is_multithreading_enabled(), torch.is_grad_enabled()
     try:
         # Inference mode has no setter, but leaving this block restores it. Entering it resets autograd's modes.
-        with torch.inference_mode(torch.is_inference_mode_enabled()):
+        with private.InferenceMode(torch.is_inference_mode_enabled()):
             torch.autograd.set_multithreading_enabled(threads)
             _set({**_named(before), **flags} if flags else {_GRAD: grad})
             yield

@@ -7,7 +7,7 @@ from typing import Any
 
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import Case
-from opparity._cases.layouts import overlaps
+from opparity._cases.layouts import OVERLAPPING, overlaps
 from opparity._cases.observation import Slot, as_tensor, identical
 from opparity._catalog.overloads import Caught
 from opparity._checks.calls import Call
@@ -107,7 +107,7 @@ def overloads_of(reference: Reference) -> frozenset[str]:
 def writes_to_overlap(reference: Reference) -> bool:
     """The result of that is undefined, and PyTorch does not always notice."""
     for name, spec in reference.case.tensors.items():
-        if spec.given is None and overlaps(spec.shape, spec.geometry.strides):
+        if spec.given is None and spec.layout in OVERLAPPING and overlaps(spec.shape, spec.geometry.strides):
             after = as_tensor(reference.eager.seen.get(Slot("input", name)))
             if after is not None and not identical(after, reference.values[name]):
                 return True

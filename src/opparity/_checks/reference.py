@@ -174,7 +174,8 @@ def _let_go_of_weights(run: Run, material: InputBuffers) -> None:
         tensor, master = run.inputs.tensors[name], material.values[name]
         plain = name not in run.case.arguments and spec.layout == "contiguous" and spec.storage is None
         if plain and id(tensor.untyped_storage()) not in returned and identical(tensor.detach(), master):
-            tensor.data, run.inputs.buffers[name] = master, master.view(-1)
+            tensor.data = master
+            run.inputs.buffers.pop(name, None)
 
 
 def run_reference(subject: Subject, case: Case, device: str) -> LiveReference:

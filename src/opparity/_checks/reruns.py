@@ -52,7 +52,12 @@ def budget(trial: Trial) -> int:
 def values_of(run: Run) -> Values:
     """Copies of the outputs and gradients that hold numbers."""
     found = {slot: as_tensor(value) for slot, value in run.seen.items() if slot.kind in ("output", "gradient")}
-    return {slot: value.clone() for slot, value in found.items() if value is not None and value.numel()}
+    copied = {slot for slot, value in run.returned.items() if run.seen.get(slot) is not value}
+    return {
+        slot: value if slot in copied else value.clone()
+        for slot, value in found.items()
+        if value is not None and value.numel()
+    }
 
 
 class Raised(Exception):
@@ -189,7 +194,7 @@ def can_scale(spec: Tensor) -> bool:
 
 def scaled(case: Case, factors: Mapping[str, float]) -> Case:
     return case.map(
-        lambda name, spec: values.with_values(spec, values.values_of(spec) * factors[name]) if name in factors else spec
+        lambda name, spec: values.with_values(spec, values.peek(spec) * factors[name]) if name in factors else spec
     )
 
 

@@ -18,7 +18,7 @@ from opparity._cases.case import Case, outline
 from opparity._cases.observation import as_tensor
 from opparity._cases.transforms import check_of, untransformed
 from opparity._checks import batching, conventions, errors
-from opparity._checks.assess import assess, digest, failed, first_mismatch
+from opparity._checks.assess import assess, failed, first_mismatch
 from opparity._checks.graph import Graph, takes_scalars
 from opparity._checks.outcome import Mismatch, Outcome
 from opparity._checks.pending import Pending, References, Refusal, out_of_scope, overloads_of, writes_to_overlap
@@ -131,7 +131,7 @@ class Runner:
     def _start(self, subject: Subject, case: Case, position: int, judging: bool = True) -> Outcome | Pending | Refusal:
         """Without `judging`, the reference is not on trial even where it is the subject."""
         if reason := out_of_scope(subject, case) or (subject.op and conventions.rules_out(case, self._conventions)):
-            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
+            return Outcome(Status.UNSUPPORTED, case.digest, reason=reason)
         if Convention.FLUSHED_SUBNORMALS in self._conventions and not case.given:
             case = conventions.without_subnormals(case)
         numbers = not takes_scalars(subject, self._target)
@@ -146,7 +146,7 @@ class Runner:
         except Rejected as rejected:
             error = rejected.__cause__ or rejected
             if out_of_memory(error) and case.invalid is None:
-                return Outcome(Status.INCONCLUSIVE, digest(case), reason="the reference ran out of memory")
+                return Outcome(Status.INCONCLUSIVE, case.digest, reason="the reference ran out of memory")
             if case.invalid is None or not errors.is_refusal(case, error):
                 return Outcome(None, reason=f"the reference raises {summary(error)}")
             return Refusal(case, error)
@@ -155,7 +155,7 @@ class Runner:
         if writes_to_overlap(reference):
             return Outcome(None, reason="it writes to elements that overlap")
         if reference.case is not case and (reason := out_of_scope(subject, reference.case)):
-            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason)
+            return Outcome(Status.UNSUPPORTED, case.digest, reason=reason)
         if case.backward is not None and subject.user_reference and not reference.differentiable:
             return self._start(subject.against_itself(), case, position, judging)
         return Pending(position, case, subject, reference)
@@ -171,7 +171,7 @@ class Runner:
         except Exception as error:
             other = not isinstance(error, type(rejection) | Unsupported)
             notes = ("some invalid calls raise another type of exception than in the reference",) if other else ()
-            return Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=notes)
+            return Outcome(Status.PASS, case.digest, frozenset({Check.ERRORS}), notes=notes)
         return failed(errors.accepted(case, rejection), case)
 
     def _run_batch(self, groups: list[list[Pending]], checks: frozenset[Check]) -> dict[int, Outcome]:
@@ -324,9 +324,9 @@ class Runner:
             reason = "it uses tensors that are not its inputs and are on another device; pass them in, or use a module"
         if reason is not None:
             wanted = frozenset({Check(check_of(case.transform))} if case.transform else ())
-            return Outcome(Status.UNSUPPORTED, digest(case), reason=reason, doubted=wanted)
+            return Outcome(Status.UNSUPPORTED, case.digest, reason=reason, doubted=wanted)
         if doubt := errors.doubt_about(error, member.reference.values):
-            return Outcome(Status.INCONCLUSIVE, digest(case), reason=doubt)
+            return Outcome(Status.INCONCLUSIVE, case.digest, reason=doubt)
         return failed(errors.raised(case, error, checks), member.asked, member.reference, retry=retry)
 
 

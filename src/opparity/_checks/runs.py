@@ -75,7 +75,7 @@ class Run:
     seen: Observation = field(default_factory=dict)
     """A gradient is None when none reached its tensor."""
     rng_after: torch.Tensor | None = None
-    rng_before: torch.Tensor | None = None
+    seed: int | None = None
     subject: Subject | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     """The case's name for a tensor of the module, where that is another."""
@@ -90,8 +90,7 @@ class Run:
     @functools.cached_property
     def drew(self) -> bool:
         """Whether the forward pass moved the CPU's generator."""
-        before, after = self.rng_before, self.rng_after
-        return before is not None and after is not None and before.numpy().tobytes() != after.numpy().tobytes()
+        return self.seed is not None and self.rng_after is not None and private.has_drawn(self.rng_after, self.seed)
 
     @property
     def arguments(self) -> list[Any]:
@@ -128,11 +127,15 @@ class Run:
         return self.subject.ambient()
 
 
+def _state_by_case_name(run: Run) -> dict[str, torch.Tensor]:
+    if run.call.owner is None:
+        return {}
+    return {f"self.{run.names.get(name, name)}": tensor for name, tensor in state_of(run.call.owner).items()}
+
+
 def renewed(first: Run, case: Case, material: InputBuffers) -> Run:
     """Another call of the same module, which keeps its tensors. They get the values that the case has for them."""
-    owned = state_of(first.call.owner) if first.call.owner is not None else {}
-    kept = {f"self.{first.names.get(name, name)}": tensor for name, tensor in owned.items()}
-    kept = {key: tensor for key, tensor in kept.items() if key in material.specs}
+    kept = {key: tensor for key, tensor in _state_by_case_name(first).items() if key in material.specs}
     inputs = material.fresh(first.device, material.specs.keys() - kept.keys() if case.heavy else None)
     for key, tensor in kept.items():
         if not overlaps(tensor.shape, tensor.stride()) and tensor.shape == material.values[key].shape:
@@ -176,7 +179,6 @@ def execute(
     """
     first = runs[0]
     (_seed_torch if first.pure else seed_everything)(seed, first.device)
-    first.rng_before = torch.default_generator.get_state()
     tensors = [tensor for run in runs for tensor in run.arguments]
     # A factory has no tensor to take its device from.
     on_device = _NOTHING if tensors or first.device == "cpu" else torch.device(first.device)
@@ -185,7 +187,7 @@ def execute(
         with on_device, first.ambient(), unwound:
             results = forward(*tensors)
             _wait_for(first.device)
-        first.rng_after = torch.default_generator.get_state()
+        first.seed, first.rng_after = seed, torch.default_generator.get_state()
         for run, result in zip(runs, results, strict=True):
             run.result, run.seen = result, outputs_of(result)
             run.look_up(run.cotangents)
@@ -199,9 +201,9 @@ def execute(
             run.returned = dict(run.seen)
             if copies or (run.subject and run.subject.captured):
                 _copy_values(run, copies and not run.case.huge)
-            owned = state_of(run.call.owner) if run.call.owner is not None else {}
-            state = {f"self.{run.names.get(name, name)}": tensor for name, tensor in owned.items()}
-            run.seen |= {Slot("input", name): state.get(name, tensor) for name, tensor in run.inputs.tensors.items()}
+            state = _state_by_case_name(run)
+            for name, tensor in run.inputs.tensors.items():
+                run.seen[Slot("input", name)] = state.get(name, tensor)
     finally:
         if first.subject:
             first.subject.restore()

@@ -1,6 +1,6 @@
 """One case after both sides have run: what every check reads, and where it records its verdict."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -149,7 +149,8 @@ class Trial:
         """Judge the subject's values, whose shapes and dtypes are right, and record the verdict under `check`."""
         if self.settings.budget is not None and not (self.plain_eager or self._draws_differ):
             return self._within_budget(check, values, self.settings.budget)
-        doubts, judged, unjudged = [], 0, Counter[str]()
+        unjudged: dict[str, int] = defaultdict(int)
+        doubts, judged = [], 0
         for slot, value in values.items():
             tensor = as_tensor(value)
             assert tensor is not None
@@ -168,8 +169,8 @@ class Trial:
             unjudged[reason] += verdict.unjudged
             self._record(check, slot, tensor, verdict, reason)
         # A value that is pure noise, such as the gradient of a bias before a norm, does not void larger neighbours.
-        if unjudged.total() > judged:
-            doubts.append(unjudged.most_common(1)[0][0])
+        if sum(unjudged.values()) > judged:
+            doubts.append(max(unjudged, key=unjudged.__getitem__))
         if doubts:
             self.doubts[check] = doubts[0]
         else:

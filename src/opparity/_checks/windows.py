@@ -4,6 +4,7 @@ A sample is judged in full, and says how far from eager rounding may take an ele
 eager's, and those that are further go into more windows.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -144,10 +145,10 @@ class Windows:
             # A pointwise element has no row to say how large its terms are, so the least that any is allowed counts.
             return _SHARE * ratios.quantile(0.02 if self._cut.pointwise else 0.5).item() if len(ratios) else 0
 
-        found = limit(slack)
-        for tier in _TIERS:
-            if screen.largest > found:
-                found = limit(slack + WIDTH * evidence.spread(self._slot, tier).flatten())
+        found, tiers = limit(slack), (evidence.spread(self._slot, tier) for tier in _TIERS)
+        spreads = itertools.chain(evidence.least_spreads(self._slot), tiers)
+        while screen.largest > found and (spread := next(spreads, None)) is not None:
+            found = limit(slack + WIDTH * spread.flatten())
         return found
 
     def _positions(self, indices: Indices) -> torch.Tensor:

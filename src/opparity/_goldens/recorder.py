@@ -8,7 +8,6 @@ import torch
 
 from opparity._aten.precision import AllowedPrecision
 from opparity._cases.case import Tensor
-from opparity._checks.assess import digest
 from opparity._checks.outcome import Outcome
 from opparity._checks.pending import Pending, Refusal
 from opparity._checks.reference import CallConvention, LiveReference, stage
@@ -72,7 +71,7 @@ class RecordJob(Job):
                 return again
             if again.status is not Status.PASS or again.difference:
                 return Outcome(None, reason="the reference does not give the same result twice")
-        return Recorded(Status.PASS, digest(example.case), stored=stored, tensors=writer.tensors, size=example.size)
+        return Recorded(Status.PASS, example.case.digest, stored=stored, tensors=writer.tensors, size=example.size)
 
 
 def _stored(started: Pending | Refusal, writer: Writer) -> schema.Example:

@@ -13,7 +13,6 @@ from opparity._cases.case import Case, dtype_name
 from opparity._cases.choosers import Chooser
 from opparity._cases.generate import Space
 from opparity._cases.values import extreme, values_of
-from opparity._checks.assess import digest
 from opparity._checks.outcome import Outcome
 from opparity._checks.runner import Watch
 from opparity._core.errors import UsageError
@@ -129,7 +128,7 @@ class Replay(Suite):
                 continue
             fit = "the catalog does not have this form" if op and case.form not in op.forms else fitted(case, space)
             if isinstance(fit, str):
-                self._left_out.append(filed(Outcome(declined, digest(case), reason=fit), case))
+                self._left_out.append(filed(Outcome(declined, case.digest, reason=fit), case))
                 continue
             placed = fit if fit.invalid else context.target.place(Chooser({}, random.Random(case.seed)), fit)
             # Of a subject file's cases, the one that is measured is the user's own call.
@@ -196,7 +195,7 @@ class _ReplayJob(Job):
         for position, stored in enumerate(chosen):
             if stored.adapted and outcomes[position].failure and self._is_another_call(stored, context):
                 reason = "its result depends on strides, a form or a backward pass that the target is not given"
-                outcomes[position] = Outcome(Status.UNSUPPORTED, digest(stored.case), reason=reason)
+                outcomes[position] = Outcome(Status.UNSUPPORTED, stored.case.digest, reason=reason)
         return [filed(outcome, stored.case) for outcome, stored in zip(outcomes, chosen, strict=True)]
 
     def _is_another_call(self, stored: _Stored, context: RunContext) -> bool:

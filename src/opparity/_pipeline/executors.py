@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from opparity._cases.case import Case
-from opparity._checks.assess import digest, failed
+from opparity._checks.assess import failed
 from opparity._checks.errors import died
 from opparity._checks.outcome import Outcome
 from opparity._core.errors import UsageError
@@ -149,7 +149,7 @@ class SubprocessExecutor:
             return Outcome(Status.ERROR, reason=f"the judge {_fate(death)}")
         (case,) = self.context.cases(replace(request, items=(request.items[position],)))
         if death.poisoned and case.invalid is not None:
-            return filed(Outcome(Status.PASS, digest(case), frozenset({Check.ERRORS}), notes=(_POISON_NOTE,)), case)
+            return filed(Outcome(Status.PASS, case.digest, frozenset({Check.ERRORS}), notes=(_POISON_NOTE,)), case)
         status = _status(death)
         if status is Status.TIMEOUT:
             message = f"the process did not finish within {self.context.timeout:g} s"

@@ -16,7 +16,7 @@ from opparity._reference.noise import Perturbation
 from opparity._reference.oracles import Oracle
 
 _FIRST_RERUNS, _MORE_RERUNS, _FIRST_INNER_RERUNS, _INNER_RERUNS, _MIRRORED_PAIRS, _SCALAR_RERUNS = 6, 10, 2, 8, 4, 4
-_EARLY_STOPS = (2, 3, 4)
+_EARLY_STOPS, _TAIL_RERUNS = (2, 3, 4), 4
 _LOUD = 10
 _LEGAL_MARGIN = 1.5
 """An element may lie this many times as far off as it does in a legal run."""
@@ -91,7 +91,7 @@ class Envelope:
     def _tail_errors(self, slot: Slot) -> Iterator[torch.Tensor]:
         """They stand in for the last of the first reruns, and have their styles."""
         with contextlib.suppress(Diverged):
-            for number in range(_FIRST_RERUNS - 1, _EARLY_STOPS[0] - 1, -1):
+            for number in reversed(range(_FIRST_RERUNS)[-_TAIL_RERUNS:]):
                 style = Perturbation(self._seed * 1000 + number, gain=1, rounded=number % 2 == 1)
                 if (value := self._oracle.rerun_of_tail(style, slot)) is None:
                     return

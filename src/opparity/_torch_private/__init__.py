@@ -61,7 +61,7 @@ def switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
         return bind(native._get_fp32_precision_getter, *key), bind(native._set_fp32_precision_setter, *key)
 
     def default_device() -> str | None:
-        context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        context = torch._GLOBAL_DEVICE_CONTEXT.__dict__.get("device_context")
         return None if context is None else str(context.device)
 
     table = {
@@ -83,8 +83,8 @@ def switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
     for path in ("mkldnn.enabled", "mkldnn.deterministic", "cudnn.enabled", "cudnn.deterministic", "cudnn.benchmark"):
         table[f"backends.{path} = {{!r}}"] = named(path.replace(".", "_"))
     for name in ("fp16_accumulation", "fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction"):
-        attribute = torch.backends.cuda.matmul, f"allow_{name}"
-        table[f"backends.cuda.matmul.allow_{name} = {{!r}}"] = bind(getattr, *attribute), bind(setattr, *attribute)
+        accessors = named(f"cublas_allow_{name}")[0], bind(setattr, torch.backends.cuda.matmul, f"allow_{name}")
+        table[f"backends.cuda.matmul.allow_{name} = {{!r}}"] = accessors
     for name in ("flash", "mem_efficient", "math", "cudnn"):
         accessors = getattr(native, f"_get_{name}_sdp_enabled"), getattr(native, f"_set_sdp_use_{name}")
         table[f"backends.cuda.enable_{name}_sdp({{!r}})"] = accessors
@@ -94,6 +94,18 @@ def switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
         table[f"set_autocast_dtype({device!r}, {{!r}})"] = dtype
         table[f"set_autocast_enabled({device!r}, {{!r}})"] = enabled
     return {f"torch.{statement}": accessors for statement, accessors in table.items()}
+
+
+InferenceMode = torch._C._InferenceMode
+"""`torch.inference_mode` without its Python wrapper."""
+_POSITION = slice(8, 24)
+"""In the state of a CPU generator, the bytes after its seed, which count its draws."""
+_AT_THE_START = torch.Generator().get_state().numpy()[_POSITION].tobytes()
+
+
+def has_drawn(state: torch.Tensor, seed: int) -> bool:
+    """Whether a CPU generator in this state has been used or seeded again since it got this seed."""
+    return state.numpy()[: _POSITION.stop].tobytes() != (seed % 2**64).to_bytes(8, sys.byteorder) + _AT_THE_START
 
 
 class Parameter(NamedTuple):
