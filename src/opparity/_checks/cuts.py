@@ -51,6 +51,8 @@ class Cut:
 
     def of(self, values: torch.Tensor, indices: Indices) -> torch.Tensor:
         """The part of a tensor in the value's shape."""
+        if self.pointwise and values.is_contiguous():
+            return values.view(-1)[indices[0]]
         if self.pointwise:
             return values[torch.unravel_index(indices[0], self.shape)]
         return _selected(values, indices)

@@ -143,7 +143,8 @@ class Windows:
         def limit(allowed: torch.Tensor) -> float:
             ratios = (allowed / sizes)[(allowed / sizes).isfinite() & (exact.flatten() != 0)]
             # A pointwise element has no row to say how large its terms are, so the least that any is allowed counts.
-            return _SHARE * ratios.quantile(0.02 if self._cut.pointwise else 0.5).item() if len(ratios) else 0
+            rank = 1 + int((len(ratios) - 1) * (0.02 if self._cut.pointwise else 0.5))
+            return _SHARE * ratios.kthvalue(rank).values.item() if len(ratios) else 0
 
         found, tiers = limit(slack), (evidence.spread(self._slot, tier) for tier in _TIERS)
         spreads = itertools.chain(evidence.least_spreads(self._slot), tiers)

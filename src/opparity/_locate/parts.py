@@ -56,7 +56,8 @@ def _chunks(trace: Trace, groups: Sequence[list[Operation]]) -> Iterator[list[Op
         return trace.bytes_of(operation.reads)
 
     chunk: list[Operation] = []
-    for group in sorted(groups, key=lambda group: size(group[0]) * len(group)):
+    # A graph runs all its calls as often as its longest group needs, so groups of a like length go together.
+    for group in sorted(groups, key=lambda group: (len(group), size(group[0]))):
         fitting = max(1, _BYTES_AT_ONCE // max(size(group[0]), 1))
         if len(group) > fitting:
             yield from (group[start : start + fitting] for start in range(0, len(group), fitting))

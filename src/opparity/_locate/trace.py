@@ -14,7 +14,7 @@ from opparity._cases.values import values_of
 from opparity._models.graph import Graph, Node
 
 _PRODUCT = re.compile(r"linear$|conv|attention|mm$|matmul")
-_BYTES_KEPT = 2**27
+_BYTES_KEPT = 2**28
 """Of the results of products, which take most of the time of a replay."""
 
 

@@ -52,7 +52,9 @@ class Memory:
 
     def _window(self, ref: Ref) -> torch.Tensor:
         stored, length = self._tape.storages[ref.storage]
-        if ref.storage not in self._flat:
+        if ref.storage in self._tape.shared:
+            self._flat[ref.storage] = self._tape.shared[ref.storage]
+        elif ref.storage not in self._flat:
             source = self._tape.sources.get(ref.storage)
             self._flat[ref.storage] = flat = torch.empty(length, dtype=wide(stored))
             flat[0 if source is None else len(source) :] = 0

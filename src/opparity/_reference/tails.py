@@ -10,6 +10,7 @@ import torch
 from opparity._cases.case import leaves
 from opparity._cases.observation import Slot
 from opparity._judge.evidence import Values
+from opparity._reference.memory import Memory
 from opparity._reference.replay import schedule
 from opparity._reference.tape import Node, Ref, Tape
 
@@ -26,6 +27,8 @@ def values_and_tails(
 ) -> tuple[Values, dict[Slot, Tape]]:
     """From one exact replay. A tail is a tape that starts from the values which the earlier operators leave."""
     starts, wanted = _starts(tape, refs), list(refs.values())
+    if starts:
+        _share_weights(tape, wanted)
     rest, rests = tape, {0: tape}
     for before, start in itertools.pairwise(sorted({0, *starts.values()})):
         head, later = tape.nodes[before:start], tape.nodes[start:]
@@ -38,10 +41,20 @@ def values_and_tails(
     return dict(zip(refs, exactly(rest, wanted), strict=True)), {slot: rests[start] for slot, start in starts.items()}
 
 
+def _share_weights(tape: Tape, wanted: Sequence[Ref]) -> None:
+    """The oracle holds each of them in float64 anyway, as the value of an input after the call."""
+    written = {ref.storage for node in tape.nodes for ref in node.results if ref}
+    for storage in {ref.storage for ref in wanted} & tape.sources.keys() - written:
+        tape.shared[storage] = Memory(tape).read(_whole(tape, storage))
+        del tape.sources[storage]
+
+
 def _starts(tape: Tape, refs: Mapping[Slot, Ref]) -> dict[Slot, int]:
-    """Where each tail starts, if tails would save time. The gradients of a backward pass end all along it."""
+    """Where each tail starts, if tails would save time. Gradients end all along a tape, and edit its inputs."""
+    if len(tape.nodes) < 2 or any(slot.kind == "gradient" for slot in refs):
+        return {}
     work = {id(node): _work(node) for node in tape.nodes}
-    if (whole := sum(work.values())) < _LEAST_WORK or any(node.backward for node in tape.nodes):
+    if (whole := sum(work.values())) < _LEAST_WORK:
         return {}
     places, starts, spent = {id(node): place for place, node in enumerate(tape.nodes)}, {}, 0.0
     for slot, ref in refs.items():

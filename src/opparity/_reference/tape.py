@@ -69,6 +69,8 @@ class Tape:
     nodes: list[Node] = field(default_factory=list)
     sources: dict[int, torch.Tensor] = field(default_factory=dict)
     """The contents of the storages that existed before: inputs, weights and constants."""
+    shared: dict[int, torch.Tensor] = field(default_factory=dict)
+    """Some sources that nothing writes to, in float64. Every replay reads these in place of a copy of its own."""
     storages: list[tuple[torch.dtype, int]] = field(default_factory=list)
     """The dtype and length of every storage."""
     items: dict[float, Ref] = field(default_factory=dict)
