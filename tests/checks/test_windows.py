@@ -272,6 +272,25 @@ def test_a_heavy_module_that_writes_to_its_weights_is_still_caught():
     assert torch.equal(right.weight, before)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_costly_call_is_repeated_twice_and_uninitialised_memory_is_still_found(forgets):
+    calls = []
+
+    def double(x):
+        calls.append(len(x))
+        # Without the fill, whatever the memory holds is lost in the product.
+        unwritten = torch.empty(1) if forgets and torch.are_deterministic_algorithms_enabled() else torch.zeros(1)
+        return x * 2 + unwritten * 0
+
+    result = opparity.check(double, randn(2**21 + 1), reference=lambda x: x * 2, shrink=False)
+    if forgets:
+        assert "uninitialised memory" in result.findings[0].message
+    else:
+        # The given call, two repeats, a layout, a gradient, and the gradient on filled memory.
+        assert (result.status, len(calls)) == ("pass", 6)
+
+
 def test_an_oracle_device_that_does_not_exist_is_refused():
     with pytest.raises(opparity.UsageError, match="'warp' cannot be used"):
         opparity.check(torch.exp, randn(3), oracle_device="warp")

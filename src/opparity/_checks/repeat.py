@@ -6,9 +6,11 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
+from opparity._aten.precision import all_finite, inexact
 from opparity._cases.buffers import InputBuffers
 from opparity._cases.case import COSTLY, Case, Tensor
 from opparity._cases.given import is_dense
@@ -31,6 +33,16 @@ _CALLS_TO_FILL_A_CACHE = 130
 _FILL = ('torch.set_deterministic_debug_mode("warn")  # fills new tensors with NaN, or the largest integer',)
 
 
+class _OtherCall(NamedTuple):
+    """A call of the subject on its inputs times some factors."""
+
+    case: Case
+    run: Run
+    factors: dict[str, float]
+    all_written: bool
+    """New memory was filled, and no result can have come from it."""
+
+
 def repeats(trial: Trial) -> Mismatch | None:
     period = 1 if trial.settings.checks is not None else _PERIOD
     costly = trial.case.elements > COSTLY and trial.settings.checks is None
@@ -39,7 +51,9 @@ def repeats(trial: Trial) -> Mismatch | None:
     if not reruns.chosen(trial, period) or not (first := reruns.values_of(trial.got)):
         return None
     try:
-        mismatch = _after_other_values(trial, first) or uninitialised(trial, first)
+        other = _on_other_values(trial, filled=costly and _can_fill(trial))
+        mismatch = _after_other_values(trial, first, other)
+        mismatch = mismatch or (None if other and other.all_written else uninitialised(trial, first))
         mismatch = mismatch or (None if costly else _growth(trial, period))
     except reruns.Raised as raised:
         return reruns.raises(trial, Check.REPEAT, raised)
@@ -48,8 +62,7 @@ def repeats(trial: Trial) -> Mismatch | None:
 
 
 def uninitialised(trial: Trial, first: Values | None = None) -> Mismatch | None:
-    """Only in eager: a compiler would see the flag and build another graph."""
-    if not is_eager(trial.target) or trial.random:
+    if not _can_fill(trial):
         return None
     first = reruns.values_of(trial.got) if first is None else first
     try:
@@ -77,19 +90,37 @@ def uninitialised(trial: Trial, first: Values | None = None) -> Mismatch | None:
     return None
 
 
-def _after_other_values(trial: Trial, first: Values) -> Mismatch | None:
-    """Run other values, then the same ones again."""
+def _can_fill(trial: Trial) -> bool:
+    """Only in eager: a compiler would see the flag and build another graph."""
+    return is_eager(trial.target) and not trial.random
+
+
+def _on_other_values(trial: Trial, filled: bool) -> _OtherCall | None:
+    """With new memory `filled`, this call can stand in for the one that looks for uninitialised memory."""
     factors = {name: f for name, spec in trial.case.arguments.items() if (f := _factor(spec)) != 1}
+    if not factors:
+        return None
+    case = reruns.scaled(trial.case, factors)
+    try:
+        with _new_memory_filled() if filled else contextlib.nullcontext():
+            run = trial.again(trial.case.seed, InputBuffers.of(case))
+    except Exception:
+        # Either side may reject these values, which nobody has vouched for.
+        return _on_other_values(trial, filled=False) if filled else None
+    return _OtherCall(case, run, factors, filled and not any(map(_may_hold_fill, reruns.values_of(run).values())))
+
+
+def _may_hold_fill(values: torch.Tensor) -> bool:
+    return not inexact(values.dtype) or values.itemsize == 1 or not all_finite(values)
+
+
+def _after_other_values(trial: Trial, first: Values, other: _OtherCall | None) -> Mismatch | None:
+    """Looks at what the call on other values did, then runs the same values again."""
     between: tuple[str, ...] = ()
-    if factors:
-        other = reruns.scaled(trial.case, factors)
-        with contextlib.suppress(Exception):
-            # Either side may reject these values, which nobody has vouched for.
-            later = trial.again(trial.case.seed, InputBuffers.of(other))
-            between = (*reruns.call_source(trial, list(first), factors, "call_on_others"), "call_on_others()")
-        if between and (
-            mismatch := _overwritten(trial, first, later, between) or _stale(trial, first, later, other, between)
-        ):
+    if other:
+        between = (*reruns.call_source(trial, list(first), other.factors, "call_on_others"), "call_on_others()")
+        mismatch = _overwritten(trial, first, other.run, between)
+        if mismatch := mismatch or _stale(trial, first, other.run, other.case, between):
             return mismatch
     reseed = [f"torch.manual_seed({trial.case.seed})"] if trial.random else []
     how = "between two calls with the same inputs"
