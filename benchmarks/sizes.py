@@ -109,6 +109,9 @@ def main():
             json.loads(subprocess.check_output([*line, which])) for which in ("plain", "opparity")
         )
         print(f"{name}: {own / base:.1f}x the time, {peak / held:.1f}x the memory ({own:.1f} s, {status})", flush=True)
+        if options.all_checks:
+            forward = json.loads(subprocess.check_output([*(w for w in line if w != "--all-checks"), "opparity"]))[0]
+            print(f"  {own / forward:.1f}x the time of the forward check ({forward:.1f} s)", flush=True)
 
 
 if __name__ == "__main__":
