@@ -4,6 +4,7 @@
 
 Each arm runs in a process of its own on one thread, after a small call of the same kind. The subject is right, and
 rounds differently from the reference. With `--wrong` one of its elements is off, and the repro is written but not run.
+`--all-checks` runs the default checks, and compares them with the forward check as well.
 """
 
 import argparse
