@@ -13,8 +13,8 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 import torch
 
-from opparity._cases.case import Domain
-from opparity._cases.draw import ANY, OMIT, Arguments, Draw, call
+from opparity._cases.case import ANY, Domain
+from opparity._cases.draw import OMIT, Arguments, Draw, call
 from opparity._catalog import lookup
 from opparity._catalog import op as _op
 from opparity._catalog.families import binary as _binary

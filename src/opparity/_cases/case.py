@@ -54,6 +54,9 @@ class Domain:
     contiguous: bool = False
 
 
+ANY = Domain()
+
+
 @dataclass(frozen=True)
 class Drawn:
     recipe: str = "normal"

@@ -7,12 +7,11 @@ from typing import Any, Final, TypeVar
 
 import torch
 
-from opparity._cases.case import Construction, Domain, Program, Tensor
+from opparity._cases.case import ANY, Construction, Domain, Program, Tensor
 from opparity._cases.choosers import Chooser
 from opparity._cases.values import with_values
 
 Option = TypeVar("Option")
-ANY = Domain()
 
 
 class _Omit:

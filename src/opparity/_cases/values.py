@@ -7,13 +7,12 @@ from dataclasses import replace
 import torch
 
 from opparity._cases import case, recipes
-from opparity._cases.case import Domain, Drawn, Tensor
+from opparity._cases.case import ANY, Domain, Drawn, Tensor
 from opparity._cases.recipes import Dice
 from opparity._cases.structures import STRUCTURES, without_repeats
 
 _PERIOD = 251
 """A prime, so that an index that wraps at a power of two lands on another value."""
-_ANY = Domain()
 _FEW, _MANY = 2**16, 2**19
 _LEAVE_SOFT_BOUNDS = recipes.NON_FINITE | {"ties", "zeros", "near_one", "limits"}
 
@@ -73,7 +72,7 @@ def with_values(tensor: Tensor, values: torch.Tensor) -> Tensor:
 
 def allows(domain: Domain, values: torch.Tensor) -> bool:
     """Whether a generator could have promised these values to the operator."""
-    if domain == _ANY:
+    if domain == ANY:
         return True
     numbers = values.abs() if values.is_complex() else values.double()
     inside = (numbers >= domain.low) & (numbers <= domain.high)
@@ -95,7 +94,7 @@ def _draw(tensor: Tensor, drawn: Drawn) -> torch.Tensor:
     mild = domain.mild or tensor.dtype.is_complex or domain.structure not in (None, "sorted", "increasing")
     if (mild and recipe in recipes.EXTREME) or ((domain.finite or domain.strict) and recipe in recipes.NON_FINITE):
         recipe = "normal"
-    if recipe == "normal" and tensor.dtype == precision and domain == _ANY:
+    if recipe == "normal" and tensor.dtype == precision and domain == ANY:
         # The commonest draw by far needs no trip through float64.
         return dice.digits()
     if tensor.dtype == torch.bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opparity._cases.case import Construction, Domain, Form, Program, Step, Tensor, Var, leaves, substitute
-from opparity._cases.draw import ANY, OMIT, Arguments, Draw
+from opparity._cases.case import ANY, Construction, Domain, Form, Program, Step, Tensor, Var, leaves, substitute
+from opparity._cases.draw import OMIT, Arguments, Draw
 from opparity._catalog.op import REGISTRY, Generate, Op
 
 

@@ -35,12 +35,11 @@ def first_mismatch(trial: Trial, checks: frozenset[Check]) -> Mismatch | None:
         return _under_a_transform(trial, Check(check_of(trial.case.transform)))
     # Further calls would be no part of the history that a repro has.
     wanted = checks - {Check.RNG, Check.REPEAT} if trial.case.history else checks
-    for names, run in _CHECKS:
-        if not names.isdisjoint(wanted) and (mismatch := run(trial)):
-            # A value that came from uninitialised memory would otherwise be reported with a repro that may pass.
-            of_values = Check.REPEAT in checks and mismatch.shape is not None
-            return (of_values and repeat.uninitialised(trial)) or mismatch
-    return None
+    mismatch = next(filter(None, (run(trial) for names, run in _CHECKS if names & wanted)), None)
+    if mismatch and Check.REPEAT in checks and mismatch.shape is not None:
+        # A value that came from uninitialised memory would otherwise be reported with a repro that may pass.
+        return repeat.uninitialised(trial) or mismatch
+    return mismatch
 
 
 def _under_a_transform(trial: Trial, check: Check) -> Mismatch | None:

@@ -175,7 +175,6 @@ def _let_go_of_weights(run: Run, material: InputBuffers) -> None:
         plain = name not in run.case.arguments and spec.layout == "contiguous" and spec.storage is None
         if plain and id(tensor.untyped_storage()) not in returned and identical(tensor.detach(), master):
             tensor.data = master
-            run.inputs.buffers.pop(name, None)
 
 
 def run_reference(subject: Subject, case: Case, device: str) -> LiveReference:

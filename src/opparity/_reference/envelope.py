@@ -92,7 +92,7 @@ class Envelope:
         """They stand in for the last of the first reruns, and have their styles."""
         with contextlib.suppress(Diverged):
             for number in reversed(range(_FIRST_RERUNS)[-_TAIL_RERUNS:]):
-                style = Perturbation(self._seed * 1000 + number, gain=1, rounded=number % 2 == 1)
+                style = self._style(number, rounded=number % 2 == 1)
                 if (value := self._oracle.rerun_of_tail(style, slot)) is None:
                     return
                 yield _error(value, self._exact[slot])
@@ -183,9 +183,12 @@ class Envelope:
         self, number: int, gain: float = 1, rounded: bool = False, inside: bool = False, slots: Sequence[Slot] = ()
     ) -> Values:
         if self._oracle.rounds:
-            return self._errors(Perturbation(self._seed * 1000 + number, gain, rounded, inside), slots=slots)
+            return self._errors(self._style(number, gain, rounded, inside), slots=slots)
         # Where nothing rounds, all reruns of a kind are the same.
         return self._errors(Perturbation(gain=1, rounded=rounded), keep=True, slots=slots)
+
+    def _style(self, number: int, gain: float = 1, rounded: bool = False, inside: bool = False) -> Perturbation:
+        return Perturbation(self._seed * 1000 + number, gain, rounded, inside)
 
     def _errors(self, style: Perturbation, keep: bool = False, slots: Sequence[Slot] = ()) -> Values:
         return {slot: _error(value, self._exact[slot]) for slot, value in self.rerun(style, keep, slots).items()}

@@ -7,8 +7,8 @@ from typing import Any, Literal, Unpack
 import numpy as np
 import torch
 
-from opparity._cases.case import Domain, Tensor
-from opparity._cases.draw import ANY, OMIT, Arguments, Draw, at_least, between, call
+from opparity._cases.case import ANY, Domain, Tensor
+from opparity._cases.draw import OMIT, Arguments, Draw, at_least, between, call
 from opparity._catalog.families.unary import scipy_special
 from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, INEXACT, INTEGERS, REAL, Options, declare, op

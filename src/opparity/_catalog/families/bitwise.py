@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from opparity._cases.case import Domain, Tensor
-from opparity._cases.draw import ANY, Arguments, Draw, between, call
+from opparity._cases.case import ANY, Domain, Tensor
+from opparity._cases.draw import Arguments, Draw, between, call
 from opparity._catalog.families.binary import binary, operands
 from opparity._catalog.families.unary import unary
 from opparity._catalog.op import INTEGERS, declare

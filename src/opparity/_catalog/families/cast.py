@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from opparity._cases.case import Domain, Tensor
-from opparity._cases.draw import ANY, Arguments, Draw, between, call
+from opparity._cases.case import ANY, Domain, Tensor
+from opparity._cases.draw import Arguments, Draw, between, call
 from opparity._catalog.keywords import memory_format
 from opparity._catalog.op import ALL, COMPLEX, FLOATS, INTEGERS, REAL, declare, op
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from opparity._cases.case import Domain
-from opparity._cases.draw import ANY, Arguments, Draw, between, call
+from opparity._cases.case import ANY, Domain
+from opparity._cases.draw import Arguments, Draw, between, call
 from opparity._catalog.keywords import optional
 from opparity._catalog.stateful import Both, module, module_op
 

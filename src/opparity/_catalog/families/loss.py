@@ -7,8 +7,8 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from opparity._cases.case import Case, Domain, Tensor
-from opparity._cases.draw import ANY, OMIT, Arguments, Draw, at_least, between, call
+from opparity._cases.case import ANY, Case, Domain, Tensor
+from opparity._cases.draw import OMIT, Arguments, Draw, at_least, between, call
 from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import FLOATS, INEXACT, Options, declare, op
 from opparity._catalog.windows import batch, room

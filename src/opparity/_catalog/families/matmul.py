@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opparity._cases.case import Domain, Tensor
-from opparity._cases.draw import ANY, OMIT, Arguments, Draw, call
+from opparity._cases.case import ANY, Domain, Tensor
+from opparity._cases.draw import OMIT, Arguments, Draw, call
 from opparity._catalog.op import declare, op
 
 _MOST_OUTPUTS = 2**19

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from opparity._cases.draw import ANY, OMIT, Arguments, Draw, at_least, call
+from opparity._cases.case import ANY
+from opparity._cases.draw import OMIT, Arguments, Draw, at_least, call
 from opparity._catalog.op import FLOATS, Options, declare
 from opparity._catalog.windows import batch, capped, each, lengths, maybe_per_axis, per_axis, reaches, room
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from opparity._cases.case import Domain
-from opparity._cases.draw import ANY, Arguments, Draw, at_least, between, call
+from opparity._cases.case import ANY, Domain
+from opparity._cases.draw import Arguments, Draw, at_least, between, call
 from opparity._catalog.families.binary import binary, operands
 from opparity._catalog.families.unary import scipy_special as scipy
 from opparity._catalog.families.unary import unary

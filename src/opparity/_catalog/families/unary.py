@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from opparity._cases.case import Domain
-from opparity._cases.draw import ANY, Arguments, Draw, at_least, between, call
+from opparity._cases.case import ANY, Domain
+from opparity._cases.draw import Arguments, Draw, at_least, between, call
 from opparity._catalog.keywords import Keywords, optional
 from opparity._catalog.op import COMPLEX, Options, declare, op
 
