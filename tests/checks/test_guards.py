@@ -73,7 +73,7 @@ def test_a_write_to_a_gap_by_strides_is_found(unconfirmed):
 
 
 KERNEL = """
-import json, torch, triton, triton.language as tl, opparity
+import json, sys, torch, triton, triton.language as tl, opparity
 
 @triton.jit
 def _double(X, Y, n, BLOCK: tl.constexpr, MASKED: tl.constexpr):
@@ -95,8 +95,8 @@ def broken(x):
     return y
 
 def report(subject, vary):
-    checks = ["forward", "mutation"]
-    result = opparity.check(subject, torch.randn(16), reference=lambda x: x * 2, vary=vary, checks=checks)
+    checks, x = ["forward", "mutation"], torch.randn(16, device=sys.argv[1])
+    result = opparity.check(subject, x, reference=lambda x: x * 2, vary=vary, checks=checks)
     return [[f.message, f.trigger, f.repro_confirmed, len(f.repro.read_text().splitlines())] for f in result.findings]
 
 print(json.dumps([report(double, "sizes"), report(lambda x: double(x, False), "sizes"), report(broken, False)]))
@@ -104,12 +104,15 @@ print(json.dumps([report(double, "sizes"), report(lambda x: double(x, False), "s
 
 
 @pytest.mark.slow
-def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_triton_kernels_in_the_interpreter_and_on_a_gpu(tmp_path, monkeypatch, device):
     pytest.importorskip("triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no cuda device")
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
     (tmp_path / "kernel.py").write_text(KERNEL)
     right, (overrun,), (error,) = json.loads(
-        subprocess.check_output([sys.executable, tmp_path / "kernel.py"], timeout=300)
+        subprocess.check_output([sys.executable, tmp_path / "kernel.py", device], timeout=300)
     )
     assert not right
     assert overrun[1] == "only when: x.shape[0] is not a power of two" and overrun[2] and overrun[3] < 120
