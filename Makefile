@@ -60,6 +60,8 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py $(BENCH)
 	$(if $(BENCH),,$(BIN)/python benchmarks/sizes.py)
 	$(if $(BENCH),,$(INSTALL) . transformers && $(BIN)/python benchmarks/pairs/score.py cost)
+	$(if $(BENCH),,$(BIN)/python benchmarks/locate_pretrained.py large whisper onnxruntime)
+	$(if $(BENCH),,$(BIN)/python benchmarks/locate_pretrained.py large smollm export)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,12 +2,13 @@
 
 python benchmarks/locate_pretrained.py clean MODEL TARGET DTYPE   an unharmed model must pass
 python benchmarks/locate_pretrained.py cost TARGET                one fault in MiniLM, against the baselines
-python benchmarks/locate_pretrained.py large MODEL TARGET         an unharmed model, against one export and run
+python benchmarks/locate_pretrained.py large MODEL TARGET [RUNS]  an unharmed model, against one export and run
 """
 
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -69,11 +70,15 @@ def large_arm(work, name, target):
     print(json.dumps([cpu_seconds() - start, peak_megabytes(), status]))
 
 
-def large(name, target):
-    """Each in a process of its own. The memory is the process's peak."""
-    commands = ([sys.executable, __file__, "large_arm", work, name, target] for work in ("plain", "locate"))
-    plain, ours = (json.loads(subprocess.check_output(command).splitlines()[-1]) for command in commands)
-    print(f"{ours[0] / plain[0]:.1f}x the time, {ours[1] / plain[1]:.1f}x the memory: {ours} against {plain}")
+def large(name, target, runs=1):
+    """Each arm in a process of its own. They take turns, and the medians count. The memory is the process's peak."""
+    commands = [[sys.executable, __file__, "large_arm", work, name, target] for work in ("plain", "locate")]
+    turns = [[json.loads(subprocess.check_output(c).splitlines()[-1]) for c in commands] for _ in range(int(runs))]
+    seconds, memory = (
+        statistics.median(ours[at] for _, ours in turns) / statistics.median(plain[at] for plain, _ in turns)
+        for at in (0, 1)
+    )
+    print(f"{name} on {target}: {seconds:.1f}x the time, {memory:.1f}x the memory, from {turns}")
 
 
 class Culprit(torch.nn.Module):

@@ -1,18 +1,19 @@
 """What a check costs at real sizes, as ratios to running both sides and `assert_close`.
 
-    python benchmarks/sizes.py [WORKLOAD]... [--wrong] [--all-checks]
+    python benchmarks/sizes.py [WORKLOAD]... [--runs N]
 
-Each arm runs in a process of its own on one thread, after a small call of the same kind. The subject is right, and
-rounds differently from the reference. With `--wrong` one of its elements is off, and the repro is written but not run.
-`--all-checks` runs the default checks, and compares them with the forward check as well.
+Each arm runs in a process of its own on one thread, after a small call of the same kind. The arms take turns, and the
+median of each counts. The subject is right, and rounds differently from the reference.
 """
 
 import argparse
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 from unittest import mock
 
 import psutil
@@ -60,6 +61,14 @@ WORKLOADS = {
     "attention": (F.scaled_dot_product_attention, prescaled_attention, [(1, 8, 2048, 64)] * 3, torch.float32),
     "convolution": (convolution, flipped_convolution, [(16, 64, 256, 256), (64, 64, 3, 3)], torch.float32),
 }
+ARMS = {"plain": None, "forward": "pass", "wrong": "fail", "default": "pass"}
+"""With the status that each must end in. `wrong` is the forward check with one element off. Its repro is not run."""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: float
+    """The peak that it adds, in bytes."""
 
 
 def spoilt(function, least):
@@ -74,16 +83,15 @@ def spoilt(function, least):
     return subject
 
 
-def arm(name, which, wrong, all_checks):
+def arm(name, which):
     reference, subject, shapes, dtype = WORKLOADS[name]
     inputs = [torch.randn(shape, dtype=dtype) for shape in shapes]
-    subject = spoilt(subject, inputs[0].numel()) if wrong else subject
+    subject = spoilt(subject, inputs[0].numel()) if which == "wrong" else subject
+    checks = None if which == "default" else ["forward"]
 
     def run(*given):
-        if which == "opparity":
-            return opparity.check(
-                subject, *given, reference=reference, checks=None if all_checks else ["forward"]
-            ).status
+        if which != "plain":
+            return opparity.check(subject, *given, reference=reference, checks=checks).status
         torch.testing.assert_close(subject(*given), reference(*given), rtol=1e9, atol=1e9)
 
     run(*(torch.randn([min(size, 8) for size in shape], dtype=dtype) for shape in shapes))
@@ -91,28 +99,41 @@ def arm(name, which, wrong, all_checks):
     with mock.patch("opparity._pipeline.findings.confirm", return_value=None):
         status = run(*inputs)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps([time.process_time() - began, peak - held, status]))
+    assert status == ARMS[which], status
+    print(json.dumps(Cost(time.process_time() - began, peak - held)))
+
+
+def measured(name, runs):
+    line = [sys.executable, __file__, name, "--arm"]
+    turns = [{which: json.loads(subprocess.check_output([*line, which])) for which in ARMS} for _ in range(runs)]
+    return {which: Cost(*map(statistics.median, zip(*(turn[which] for turn in turns), strict=True))) for which in ARMS}
+
+
+def show(name, costs):
+    plain, forward = costs["plain"], costs["forward"]
+    print(f"{name}: both sides and assert_close take {plain.seconds:.2f} s")
+    for which, (seconds, memory) in costs.items():
+        if which != "plain":
+            print(f"  {which:8}{seconds / plain.seconds:5.1f}x the time, {memory / plain.memory:4.1f}x the memory")
+    print(f"  the default checks take {costs['default'].seconds / forward.seconds:.1f}x the forward check", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", default=WORKLOADS, help=", ".join(WORKLOADS))
-    parser.add_argument("--wrong", action="store_true")
-    parser.add_argument("--all-checks", action="store_true")
+    parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--arm", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.arm:
+        arm(*options.workloads, options.arm)
+        return
+    costs = {}
     for name in options.workloads:
-        if options.arm:
-            arm(name, options.arm, options.wrong, options.all_checks)
-            continue
-        line = [sys.executable, __file__, name, *(flag for flag in sys.argv[1:] if flag.startswith("--")), "--arm"]
-        (base, held, _), (own, peak, status) = (
-            json.loads(subprocess.check_output([*line, which])) for which in ("plain", "opparity")
-        )
-        print(f"{name}: {own / base:.1f}x the time, {peak / held:.1f}x the memory ({own:.1f} s, {status})", flush=True)
-        if options.all_checks:
-            forward = json.loads(subprocess.check_output([*(w for w in line if w != "--all-checks"), "opparity"]))[0]
-            print(f"  {own / forward:.1f}x the time of the forward check ({forward:.1f} s)", flush=True)
+        costs[name] = measured(name, options.runs)
+        show(name, costs[name])
+    if (few := costs.get("pointwise-10M")) and (many := costs.get("pointwise-100M")):
+        growth = (f"{which} {many[which].seconds / few[which].seconds:.1f}x" for which in ARMS)
+        print(f"ten times the elements take: {', '.join(growth)}")
 
 
 if __name__ == "__main__":
