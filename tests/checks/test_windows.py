@@ -195,6 +195,27 @@ def test_running_out_of_memory_is_named_and_is_no_finding(side):
     assert result.status == "inconclusive" and f"the {side} ran out of memory" in str(result)
 
 
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("RESOURCE_EXHAUSTED: Out of memory allocating 68719476736 bytes.", "inconclusive"),
+        ("Failed to allocate memory for requested buffer of size 68719476736", "inconclusive"),
+        ("[Errno 12] Cannot allocate memory", "inconclusive"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "inconclusive"),
+        ("Invalid buffer size: 19.38 GiB", "inconclusive"),
+        ("Invalid buffer size: -4", "fail"),
+        ("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED", "fail"),
+        ("an illegal memory access was encountered", "fail"),
+        ("The tensor has a non-zero number of elements, but its data is not allocated yet.", "fail"),
+    ],
+)
+def test_a_runtimes_own_words_for_no_memory_are_no_finding_and_its_other_errors_are(message, status, unconfirmed):
+    def raising(x):
+        raise RuntimeError(message)
+
+    assert forward(raising, torch.neg, randn(3)).status == status
+
+
 def test_inputs_beyond_the_free_memory_are_refused_before_they_are_copied():
     with pytest.raises(
         opparity.UsageError, match=r"hold 4,096 GiB. A check needs at least 6 times that, and [\d.,]+ GiB"

@@ -1,12 +1,18 @@
 """Errors that reach the user, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import TypeVar
 
 Member = TypeVar("Member", bound=StrEnum)
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate memory|bad_alloc|_ALLOC_FAILED|invalid buffer size: [\d.]+ Gi?B",
+    re.IGNORECASE,
+)
+"""As allocators and runtimes say it. The last two are from CUDA's libraries and from MPS."""
 
 
 class UsageError(ValueError):
@@ -47,5 +53,4 @@ def out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    said = any(words in str(error) for words in ("can't allocate memory", "std::bad_alloc", "out of memory"))
-    return named or said or out_of_memory(error.__cause__)
+    return named or bool(_NO_MEMORY.search(str(error))) or out_of_memory(error.__cause__)
